@@ -1,0 +1,1 @@
+"""An OpenTelemetry-first agent runtime and tracing toolkit."""

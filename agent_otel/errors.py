@@ -1,0 +1,120 @@
+"""What can go wrong.
+
+AgentError
+├── ConfigurationError     the caller's mistake; a ValueError too
+├── ProviderError          a model call failed
+│   └── AllModelsFailed    every model of a chain did
+├── StepLimitReached
+├── BudgetExceeded
+├── OutputError
+├── ApprovalRequired
+├── ToolTimeout            a TimeoutError too
+└── ConversationBusy
+ToolError                  raised by a tool, for the model to read
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agent_otel.messages import Message, ToolCall
+    from agent_otel.results import Spent, Usage
+
+
+class AgentError(Exception):
+    """A run failed. `messages` and `usage` hold what it had done by then."""
+
+    messages: Sequence[Message] = ()
+    usage: Usage | None = None
+
+
+class ConfigurationError(AgentError, ValueError):
+    """An argument or a setting is wrong. The message names the fix."""
+
+
+class ProviderError(AgentError):
+    """A model call failed.
+
+    `status` is None when no response came, and 200 when the failure was inside the body.
+    `body` is the provider's parsed error; `billed` is the usage it reported before failing.
+    """
+
+    def __init__(
+        self,
+        message: str = "The model call failed.",
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        request_id: str | None = None,
+        provider: str | None = None,
+        model: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: Any = None,
+        billed: Usage | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.request_id = request_id
+        self.provider = provider
+        self.model = model
+        self.headers: Mapping[str, str] = headers or {}
+        self.body = body
+        self.billed = billed
+
+    def __str__(self) -> str:
+        who = f"{self.provider}:{self.model}" if self.model else None
+        label = " ".join(str(fact) for fact in (who, self.status, self.code) if fact)
+        return f"{label}: {self.args[0]}" if label else str(self.args[0])
+
+
+class AllModelsFailed(ProviderError):
+    """Every model of a chain failed. `errors` has one each; the other fields are the last's."""
+
+    def __init__(
+        self, message: str = "", *, errors: Sequence[ProviderError] = (), **last: Any
+    ) -> None:
+        super().__init__(message, **last)
+        self.errors = list(errors)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.args[0], *map(str, self.errors)])
+
+
+class StepLimitReached(AgentError):
+    """The model still wanted to go on after the last step that the run allows."""
+
+
+class BudgetExceeded(AgentError):
+    """A run passed the `limit` that this names: a `Budget` field, or `depth`."""
+
+    def __init__(self, message: str, *, limit: str = "", spent: Spent | None = None) -> None:
+        super().__init__(message)
+        self.limit = limit
+        self.spent = spent
+
+
+class OutputError(AgentError):
+    """The model gave no answer that fits `output_type`."""
+
+
+class ApprovalRequired(AgentError):
+    """A sub-agent wanted a tool that needs approval, and a sub-agent cannot be resumed."""
+
+    def __init__(self, message: str, *, pending_approvals: Sequence[ToolCall] = ()) -> None:
+        super().__init__(message)
+        self.pending_approvals = list(pending_approvals)
+
+
+class ToolTimeout(AgentError, TimeoutError):
+    """A tool ran past its timeout. It ends the run only if a thread may still be working."""
+
+
+class ConversationBusy(AgentError):
+    """Another run holds the conversation."""
+
+
+class ToolError(Exception):
+    """Raise it in a tool to give the model this message as an error result."""

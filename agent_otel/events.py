@@ -1,0 +1,166 @@
+"""What listeners and streams are told, as frozen records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from agent_otel import codec
+from agent_otel.messages import Message, Prompt, message_to_json
+from agent_otel.results import ModelResponse, Raw, RunResult, Usage
+
+if TYPE_CHECKING:
+    from agent_otel.tools.tool import Tool
+
+
+@attrs.frozen
+class Event:
+    invocation_id: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The event as JSON-safe data, with its class name under `type`. Includes content."""
+        fields = {name: _json(name, getattr(self, name)) for name in attrs.fields_dict(type(self))}
+        # The round trip leaves only what any JSON library accepts: no NaN, no lone surrogate.
+        return dict(codec.decode(codec.encode({"type": type(self).__name__, **fields})))
+
+
+def _json(name: str, value: Any) -> Any:
+    if name == "tool":
+        return value and value.name
+    if isinstance(value, BaseException):
+        return {"type": type(value).__name__, "message": str(value)}
+    if isinstance(value, Message):
+        return message_to_json(value)
+    if isinstance(value, (list, tuple)):
+        return [_json("", item) for item in value]
+    if isinstance(value, Raw):  # Headers may hold cookies, which no queue should keep.
+        return {"status": value.status, "request_id": value.request_id}
+    if isinstance(value, (RunResult, ModelResponse)):
+        derived = ["text", "tool_calls"] if isinstance(value, ModelResponse) else []
+        return {n: _json(n, getattr(value, n)) for n in [*attrs.fields_dict(type(value)), *derived]}
+    try:
+        return codec.to_builtins(value)
+    except (TypeError, RecursionError):
+        return str(value)
+
+
+@attrs.frozen
+class PromptingAgent(Event):
+    agent: str
+    prompt: Prompt | None
+    parent_invocation_id: str | None
+    parent_tool_invocation_id: str | None
+
+
+@attrs.frozen
+class _StepEvent(Event):
+    step_number: int
+    provider: str
+    model: str
+    is_final_step: bool
+
+
+@attrs.frozen
+class StartingStep(_StepEvent):
+    messages: tuple[Message, ...]
+    options: Mapping[str, Any]
+
+
+@attrs.frozen
+class StepCompleted(_StepEvent):
+    response: ModelResponse
+    time_ms: float
+
+
+@attrs.frozen
+class StepFailed(_StepEvent):
+    exception: BaseException
+    time_ms: float
+
+
+@attrs.frozen
+class _ToolEvent(Event):
+    tool_invocation_id: str
+    tool: Tool | None
+    arguments: Mapping[str, Any]
+    tool_name: str
+    tool_call_id: str | None
+
+
+@attrs.frozen
+class InvokingTool(_ToolEvent):
+    pass
+
+
+@attrs.frozen
+class ToolInvoked(_ToolEvent):
+    result: Any
+    time_ms: float
+
+
+@attrs.frozen
+class ToolFailed(_ToolEvent):
+    exception: BaseException
+    time_ms: float
+
+
+@attrs.frozen
+class ToolsSearched(Event):
+    mode: str
+    query: str
+    tools_found: tuple[str, ...]
+
+
+@attrs.frozen
+class ToolApprovalRequested(Event):
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@attrs.frozen
+class ToolApprovalResolved(Event):
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+    approved: bool
+    reason: str | None
+
+
+@attrs.frozen
+class AgentFailedOver(Event):
+    provider: str
+    model: str
+    exception: BaseException
+
+
+@attrs.frozen
+class AgentPrompted(Event):
+    result: RunResult[Any]
+
+
+@attrs.frozen
+class AgentFailed(Event):
+    prompt: Prompt | None
+    exception: BaseException
+    messages: tuple[Message, ...]
+    usage: Usage
+
+
+@attrs.frozen
+class TextDelta(Event):
+    text: str
+
+
+@attrs.frozen
+class ReasoningDelta(Event):
+    text: str
+
+
+@attrs.frozen
+class TextRetracted(Event):
+    """Drop `text`, the end of what was streamed so far: the step starts again."""
+
+    text: str

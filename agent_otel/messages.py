@@ -1,0 +1,254 @@
+"""A conversation, in terms that every provider shares, and its stored form."""
+
+from __future__ import annotations
+
+import mimetypes
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import attrs
+import msgspec
+
+from agent_otel import codec
+from agent_otel.errors import ConfigurationError
+
+SEARCH_TOOL = "search_tools"
+"""The name under which a model calls the search that the library runs."""
+
+HOSTED_SEARCH = "tool_search"
+"""The name of a `HostedCall` that is the provider's own tool search."""
+
+
+def _native() -> Any:
+    """The provider's own JSON for a part, which only the message's `source` ever gets back."""
+    return attrs.field(default=None, kw_only=True, repr=False)
+
+
+@attrs.frozen
+class Text:
+    text: str
+    native: Any = _native()
+
+
+@attrs.frozen
+class Reasoning:
+    """A model's thinking. `text` is empty when the provider keeps it encrypted."""
+
+    text: str
+    native: Any = _native()
+
+
+@attrs.frozen
+class Attachment:
+    """An image or a PDF: either `data`, or a `url` that the provider fetches."""
+
+    media_type: str
+    data: bytes | None = attrs.field(default=None, repr=False)
+    url: str | None = None
+    name: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not (self.is_image or self.media_type == "application/pdf"):
+            raise ConfigurationError(
+                f"Cannot attach {self.media_type!r}: use an image/* type or application/pdf."
+            )
+        if (self.data is None) == (self.url is None):
+            raise ConfigurationError("An Attachment takes exactly one of data= and url=.")
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Attachment:
+        with open(path, "rb") as file:
+            return cls(_media_type(os.fspath(path)), file.read(), name=os.path.basename(path))
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str | None = None) -> Attachment:
+        return cls(media_type or _media_type(url.partition("?")[0]), url=url)
+
+
+def _media_type(name: str) -> str:
+    known = mimetypes.guess_type(name)[0] or mimetypes.guess_type(name, strict=False)[0]
+    if known is None:
+        raise ConfigurationError(f"Cannot tell the type of {name!r}: give its media_type.")
+    return known
+
+
+@attrs.frozen
+class ToolCall:
+    """A call that the model asked for. `malformed` keeps arguments that were no JSON object."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = attrs.Factory(dict)
+    malformed: str | None = attrs.field(default=None, kw_only=True)
+    native: Any = _native()
+
+
+@attrs.frozen
+class ToolResult:
+    """The answer to a `ToolCall`. `tools_found` is set when the call was a search."""
+
+    call_id: str
+    name: str
+    content: str
+    is_error: bool = False
+    attachments: tuple[Attachment, ...] = ()
+    tools_found: tuple[str, ...] | None = None
+
+
+@attrs.frozen
+class HostedCall:
+    """A tool that the provider ran itself, such as a web search or a tool search."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = attrs.Factory(dict)
+    native: Any = _native()
+
+
+@attrs.frozen
+class HostedResult:
+    """The outcome of a `HostedCall`, which may come a reply later. `error` is a code."""
+
+    call_id: str
+    error: str | None = None
+    tools_found: tuple[str, ...] | None = None
+    native: Any = _native()
+
+
+@attrs.frozen
+class Opaque:
+    """An item that means something only to the provider that made it."""
+
+    native: Any = attrs.field(repr=False)
+
+
+@attrs.frozen
+class ApprovalRequest:
+    """A call waits for a decision. `origin` names the paused run. No model sees this."""
+
+    call_id: str
+    origin: dict[str, str]
+
+
+@attrs.frozen
+class ApprovalDecision:
+    """A decision was taken up, so it cannot be used again. No model sees this."""
+
+    call_id: str
+    approved: bool
+
+
+Part = (
+    Text
+    | Reasoning
+    | Attachment
+    | ToolCall
+    | ToolResult
+    | HostedCall
+    | HostedResult
+    | Opaque
+    | ApprovalRequest
+    | ApprovalDecision
+)
+Role = Literal["user", "assistant", "tool"]
+Prompt = str | Sequence[str | Attachment]
+
+
+@attrs.frozen
+class Message:
+    """One turn. `source` names the endpoint that made it, and so may see its `native` data."""
+
+    role: Role
+    parts: tuple[Part, ...] = attrs.field(converter=tuple)
+    source: str | None = attrs.field(default=None, repr=False)
+
+    @classmethod
+    def user(cls, prompt: Prompt) -> Message:
+        pieces = prompt if isinstance(prompt, (list, tuple)) else [prompt]
+        for piece in pieces:
+            if not isinstance(piece, (str, Attachment)):
+                raise ConfigurationError(
+                    "A prompt is a string or a list of strings and Attachments, "
+                    f"not {type(piece).__name__}."
+                )
+        return cls("user", [Text(p) if isinstance(p, str) else p for p in pieces])
+
+    @classmethod
+    def assistant(cls, text: str) -> Message:
+        return cls("assistant", [Text(text)])
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if type(part) is ToolCall]
+
+
+def new_call_id() -> str:
+    """An id for a call that came without one."""
+    return "call_" + os.urandom(12).hex()
+
+
+def search_query(arguments: dict[str, Any]) -> str:
+    """What a search asked for. Providers and models differ on the argument's name."""
+    values = [arguments.get(key) for key in ("query", "queries", "pattern", "paths")]
+    flat = [item for v in values for item in (v if isinstance(v, list) else [v])]
+    return " ".join(item for item in flat if isinstance(item, str))
+
+
+FORMAT_VERSION = 1
+
+# These tags are stored by users: never change one.
+_TAGS: dict[type, str] = {
+    Text: "text",
+    Reasoning: "reasoning",
+    Attachment: "attachment",
+    ToolCall: "tool_call",
+    ToolResult: "tool_result",
+    HostedCall: "hosted_call",
+    HostedResult: "hosted_result",
+    Opaque: "opaque",
+    ApprovalRequest: "approval_request",
+    ApprovalDecision: "approval_decision",
+}
+_TYPES = {tag: cls for cls, tag in _TAGS.items()}
+
+
+def message_to_json(message: Message) -> codec.Json:
+    parts = [{"type": _TAGS[type(part)], **codec.to_builtins(part)} for part in message.parts]
+    return {"role": message.role, "parts": parts, "source": message.source}
+
+
+def dump_messages(messages: Iterable[Message]) -> str:
+    """A history as versioned JSON, opaque provider data included."""
+    stored = {"version": FORMAT_VERSION, "messages": [message_to_json(m) for m in messages]}
+    return codec.encode(stored).decode()
+
+
+def load_messages(text: str | bytes) -> list[Message]:
+    """Read what `dump_messages` wrote."""
+    try:
+        stored = codec.decode(text.encode() if isinstance(text, str) else text)
+        if stored["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {stored['version']!r} and this release reads "
+                f"{FORMAT_VERSION}; upgrade agent_otel"
+            )
+        return [
+            Message(
+                msgspec.convert(message["role"], Role),
+                [msgspec.convert(part, _TYPES[part["type"]]) for part in message["parts"]],
+                message.get("source"),
+            )
+            for message in stored["messages"]
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise ConfigurationError(f"Not a history from dump_messages: {cause}.") from error

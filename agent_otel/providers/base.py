@@ -1,0 +1,270 @@
+"""What the wire formats share. A subclass supplies one format, and does no I/O."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import httpx
+import msgspec
+
+from agent_otel import codec
+from agent_otel.codec import Json
+from agent_otel.errors import ConfigurationError, ProviderError
+from agent_otel.messages import Message, Part, ToolCall, new_call_id
+from agent_otel.model import Deltas, ModelRequest, Price, Toolset
+from agent_otel.providers import sender
+from agent_otel.providers.history import Translator
+from agent_otel.providers.sse import SSEParser
+from agent_otel.results import NO_USAGE, ModelResponse, Usage
+
+HTTPClient = httpx.AsyncClient | Callable[[], httpx.AsyncClient]
+
+
+class StreamDecoder(abc.ABC):
+    """Builds a reply from a stream, telling `deltas` of output on the way."""
+
+    def __init__(self, deltas: Deltas) -> None:
+        self.deltas = deltas
+        self._events = SSEParser()
+
+    def feed(self, chunk: bytes) -> None:
+        for data in self._events.feed(chunk):
+            self.event(data)
+
+    def close(self) -> ModelResponse:
+        for data in self._events.close():
+            self.event(data)
+        return self.response()
+
+    @abc.abstractmethod
+    def event(self, data: bytes) -> None:
+        """Take one event's data. Raise `ProviderError` for an error event."""
+
+    @abc.abstractmethod
+    def response(self) -> ModelResponse:
+        """The whole reply. Raise `incomplete_stream()` if the terminal event never came."""
+
+    def usage(self) -> Usage:
+        """The usage seen so far, which counts even if the stream then fails."""
+        return NO_USAGE
+
+
+class HTTPModel(abc.ABC):
+    """A model behind an HTTP API.
+
+    `timeout` is the longest silence, in seconds: the wait for a plain reply, or between two
+    chunks of a stream. `options` are extra body fields, merged over ours; None removes one.
+    `propagate_trace` sends `traceparent`, for a model server that reports to your own backend.
+    """
+
+    provider: str
+    """The value of `gen_ai.provider.name`."""
+    format: ClassVar[str]
+    """The key of this wire format in `ProviderTool` and `provider_options`."""
+    legal_id: re.Pattern[str] = re.compile(r"[A-Za-z0-9_-]{1,64}")
+    key_variables: tuple[str, ...] = ()
+    url_variables: tuple[str, ...] = ()
+    default_url: str = ""
+    span_attributes: Mapping[str, str] = {}
+    supports_tool_search = False
+    defers_tools = False
+    """Whether the format can hold definitions back for a search that the library runs."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        http_client: HTTPClient | None = None,
+        timeout: float = 300.0,
+        headers: Mapping[str, str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        price: Price | None = None,
+        propagate_trace: bool = False,
+    ) -> None:
+        if not model or not isinstance(model, str):
+            raise ConfigurationError(f"{type(self).__name__} needs a model's name.")
+        self.model = model
+        self.http_client = http_client
+        self.timeout = timeout
+        self.options = dict(options or {})
+        self.price = price
+        self.propagate_trace = propagate_trace
+        self._api_key = api_key
+        self._base_url = base_url
+        self._headers = dict(headers or {})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model!r})"
+
+    # The format.
+
+    @abc.abstractmethod
+    def path(self, stream: bool) -> str:
+        """What follows the base URL."""
+
+    @abc.abstractmethod
+    def auth_headers(self, key: str) -> dict[str, str]: ...
+
+    @abc.abstractmethod
+    def encode_tools(self, tools: Toolset) -> list[Json]:
+        """The tool list. Called once for each `Toolset`."""
+
+    @abc.abstractmethod
+    def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
+        """The items for a message from `Translator`. Called once a run for each."""
+
+    def join(self, last: Json, item: Json) -> list[Json] | None:
+        """What to send in place of two neighbouring items that the API refuses as they are."""
+        return None
+
+    @abc.abstractmethod
+    def encode_request(
+        self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
+    ) -> Json:
+        """The body, around the encoded history and tool list (None if that is empty)."""
+
+    @abc.abstractmethod
+    def decode(self, body: Any) -> ModelResponse:
+        """The reply in a parsed 200 body. Build it with `reply()`."""
+
+    @abc.abstractmethod
+    def stream_decoder(self, deltas: Deltas) -> StreamDecoder: ...
+
+    # The endpoint. The environment is read at the first request, not at import.
+
+    @property
+    def api_key(self) -> str | None:
+        key = self._api_key if self._api_key is not None else from_environment(self.key_variables)
+        return key and key.strip()
+
+    @property
+    def base_url(self) -> str:
+        url = self._base_url or from_environment(self.url_variables) or self.default_url
+        return url.rstrip("/")
+
+    def request_headers(self) -> dict[str, str]:
+        """The format's headers. Raises `ConfigurationError` if a key is needed and missing."""
+        if key := self.api_key:
+            return self.auth_headers(key)
+        if self.base_url == self.default_url and self.key_variables:
+            raise ConfigurationError(
+                f"{self.provider}:{self.model} has no API key: "
+                f"set {self.key_variables[0]} or pass api_key=."
+            )
+        return {}
+
+    async def sign(self, request: httpx.Request) -> None:  # noqa: B027
+        """Add headers that depend on the whole request."""
+
+    @functools.cached_property
+    def endpoint(self) -> sender.Endpoint:
+        return sender.Endpoint(self, {**self.request_headers(), **self._headers})
+
+    @functools.cached_property
+    def source(self) -> str:
+        """Names the endpoint, key and model, to which signed and encrypted items are bound."""
+        identity = f"{self.base_url} {self.api_key} {self.model}".encode(errors="replace")
+        return f"{self.format}:{hashlib.sha256(identity).hexdigest()[:16]}"
+
+    # One call.
+
+    async def complete(self, request: ModelRequest) -> ModelResponse:
+        endpoint = self.endpoint
+        decoder = None if request.deltas is None else self.stream_decoder(request.deltas)
+        return await endpoint.send(self.body(request), decoder)
+
+    def body(self, request: ModelRequest) -> bytes:
+        tools = request.tools
+        key = (type(self), self.provider)
+        if key not in tools.cache:
+            entries = self.encode_tools(tools)
+            tools.cache[key] = msgspec.Raw(codec.encode(entries)) if entries else None
+        transcript = request.cache.get(self)
+        if transcript is None or not transcript.leads_to(request):
+            transcript = request.cache[self] = _Transcript(self, tools)
+        body = self.encode_request(request, transcript.encode(request), tools.cache[key])
+        return codec.encode(_merge(body, self.options) if self.options else body)
+
+    def reply(
+        self, parts: Iterable[Part], usage: Usage, finish_reason: str, **facts: Any
+    ) -> ModelResponse:
+        """A reply from this endpoint. Whole calls make it `tool_call`, whatever its label."""
+        message = Message("assistant", parts, self.source)
+        if finish_reason in ("stop", "tool_call"):
+            finish_reason = "tool_call" if message.tool_calls else "stop"
+        return ModelResponse(message, usage, finish_reason, **facts)
+
+
+class _Transcript:
+    """One run's history as one model gets it, with each message encoded once."""
+
+    def __init__(self, model: HTTPModel, tools: Toolset) -> None:
+        self._model = model
+        self._deferred = tools.deferred
+        self._translator = Translator(model.source, model.legal_id, tools)
+        self._seen: tuple[Message, ...] = ()
+        self._items: list[msgspec.Raw] = []
+        self._last: Json | None = None
+
+    def leads_to(self, request: ModelRequest) -> bool:
+        deferred = request.tools.deferred
+        same_tools = deferred is self._deferred or deferred == self._deferred
+        return same_tools and request.messages[: len(self._seen)] == self._seen
+
+    def encode(self, request: ModelRequest) -> list[msgspec.Raw]:
+        for original in request.messages[len(self._seen) :]:
+            for message in self._translator.translate(original):
+                for item in self._model.encode_message(message, request.tools):
+                    self._add(item)
+        self._seen = request.messages
+        return self._items
+
+    def _add(self, item: Json) -> None:
+        joined = self._last and self._model.join(self._last, item)
+        if joined:
+            self._items.pop()
+        for self._last in joined or (item,):  # noqa: B020
+            self._items.append(msgspec.Raw(codec.encode(self._last)))
+
+
+def _merge(ours: Json, theirs: Mapping[str, Any]) -> Json:
+    merged = dict(ours)
+    for key, value in theirs.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(ours.get(key), dict):
+            merged[key] = _merge(ours[key], value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def from_environment(variables: Iterable[str]) -> str | None:
+    return next(filter(None, map(os.environ.get, variables)), None)
+
+
+def tool_call(call_id: str | None, name: str, arguments: Any, native: Any = None) -> ToolCall:
+    """A call from the wire, whose id may be missing and whose arguments may be JSON text."""
+    parsed = arguments
+    if isinstance(arguments, str):
+        try:
+            parsed = codec.decode(arguments) if arguments.strip() else None
+        except (ValueError, RecursionError):
+            parsed = arguments
+    call_id = call_id or new_call_id()
+    if parsed is None or isinstance(parsed, dict):
+        return ToolCall(call_id, name, parsed or {}, native=native)
+    text = arguments if isinstance(arguments, str) else codec.encode(arguments).decode()
+    return ToolCall(call_id, name, {}, malformed=text, native=native)
+
+
+def incomplete_stream() -> ProviderError:
+    return ProviderError("The stream ended before the reply was complete.", code="incomplete_stream")

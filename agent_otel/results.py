@@ -1,0 +1,116 @@
+"""What a model call and a run give back."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+import attrs
+
+from agent_otel.messages import Message, ToolCall
+
+Output_co = TypeVar("Output_co", covariant=True)
+
+
+def _add(a: int | None, b: int | None) -> int | None:
+    return b if a is None else a if b is None else a + b
+
+
+@attrs.frozen
+class Usage:
+    """Tokens. Input includes the cache and output includes reasoning; None is unknown."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+    def __add__(self, other: Usage) -> Usage:
+        """The sum of what is known."""
+        return Usage(
+            _add(self.input_tokens, other.input_tokens),
+            _add(self.output_tokens, other.output_tokens),
+            _add(self.cache_read_tokens, other.cache_read_tokens),
+            _add(self.cache_write_tokens, other.cache_write_tokens),
+            _add(self.reasoning_tokens, other.reasoning_tokens),
+        )
+
+
+NO_USAGE = Usage()
+
+
+@attrs.frozen
+class Spent:
+    """What a run and its sub-agents have used, in the units of `Budget`."""
+
+    tokens: int
+    cost_usd: float | None
+    tool_calls: int
+    seconds: float
+
+
+@attrs.frozen
+class Raw:
+    """The HTTP response behind a reply."""
+
+    status: int
+    headers: Mapping[str, str] = attrs.field(repr=False)
+    request_id: str | None = None
+
+
+@attrs.frozen
+class ModelResponse:
+    """One answer of a model.
+
+    `finish_reason` is `stop`, `tool_call`, `length`, `content_filter`, or `pause` for a turn
+    that the provider wants sent back to it. `id` and `model` are as the provider gave them.
+    """
+
+    message: Message
+    usage: Usage = NO_USAGE
+    finish_reason: str = "stop"
+    id: str | None = None
+    model: str | None = None
+    raw: Raw | None = None
+    service_tier: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.message.tool_calls
+
+
+class StopReason(enum.StrEnum):
+    COMPLETED = "completed"
+    MAX_STEPS = "max_steps"
+    LENGTH = "length"
+    CONTENT_FILTER = "content_filter"
+    APPROVAL = "approval"
+    ABANDONED = "abandoned"
+
+
+@attrs.frozen(kw_only=True)
+class RunResult(Generic[Output_co]):
+    """A finished run. `usage` and `cost_usd` include its sub-agents.
+
+    `output` is the text, or an instance of the agent's `output_type`. A typed run that was
+    paused or abandoned has None there.
+    """
+
+    text: str
+    output: Output_co
+    messages: list[Message] = attrs.field(repr=False)
+    steps: list[ModelResponse] = attrs.field(repr=False)
+    usage: Usage
+    cost_usd: float | None
+    stop_reason: StopReason
+    provider: str | None
+    model: str | None
+    invocation_id: str
+    trace_id: str | None
+    pending_approvals: list[ToolCall]

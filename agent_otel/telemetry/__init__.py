@@ -1,0 +1,1 @@
+"""Attribute names, content policy, metrics, cost and export."""

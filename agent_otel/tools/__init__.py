@@ -1,0 +1,1 @@
+"""Tools: typed functions, ready schemas, search and MCP."""
