@@ -1,0 +1,152 @@
+"""Where the `OTEL_*` variables point, and whether anything there takes OTLP."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import attrs
+from opentelemetry.util.re import parse_env_headers
+
+from agent_otel.errors import ConfigurationError
+
+Signal = Literal["traces", "metrics"]
+HTTP, GRPC = "http/protobuf", "grpc"
+_FILES = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
+
+
+def sdk_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+def exporter_name(signal: Signal) -> str:
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    name = os.environ.get(variable, "").strip().lower() or "otlp"
+    if name not in ("otlp", "console", "none"):
+        raise ConfigurationError(
+            f"{variable} is {name!r}: use otlp, console or none, "
+            "or set your own provider before calling setup()."
+        )
+    return name
+
+
+def option(signal: Signal, name: str, *, shared: bool = True) -> str:
+    """A signal's own `OTEL_EXPORTER_OTLP_` variable, or else the one that signals share."""
+    value = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", "")
+    if shared and not value:
+        value = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+    return value.strip()
+
+
+@attrs.frozen
+class Answer:
+    """What came of a probe. `status` is an HTTP status or a gRPC code's name, if one came."""
+
+    status: int | str | None
+    detail: str = ""
+
+    @property
+    def unserved(self) -> bool:
+        """The server is there, and does not take this signal."""
+        return self.status in (404, 405, 501, "UNIMPLEMENTED")
+
+
+@attrs.frozen
+class Target:
+    """An OTLP receiver. The SDK's exporters read its headers, certificates and timeout."""
+
+    signal: Signal
+    protocol: str
+    url: str = attrs.field(repr=False)
+
+    @classmethod
+    def from_environment(cls, signal: Signal) -> Target:
+        url = option(signal, "ENDPOINT")
+        try:
+            port = urlsplit(url if "://" in url else f"//{url}").port
+        except ValueError:
+            port = None  # gRPC also takes addresses such as unix:/run/otel.sock.
+        protocol = option(signal, "PROTOCOL").lower() or (GRPC if port == 4317 else HTTP)
+        if protocol not in (HTTP, GRPC):
+            raise ConfigurationError(
+                f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}: use {HTTP} or {GRPC}."
+            )
+        url = url or f"http://localhost:{4317 if protocol == GRPC else 4318}"
+        if protocol == HTTP:
+            if not url.lower().startswith(("http://", "https://")):
+                raise ConfigurationError(
+                    "OTEL_EXPORTER_OTLP_ENDPOINT must start with http:// or https://, "
+                    "as in http://localhost:4318."
+                )
+            if not option(signal, "ENDPOINT", shared=False):
+                url = f"{url.removesuffix('/')}/v1/{signal}"
+        for name in _FILES:
+            if (path := option(signal, name)) and not os.path.exists(path):
+                raise ConfigurationError(
+                    f"OTEL_EXPORTER_OTLP_{name} names {path}, which does not exist."
+                )
+        return cls(signal, protocol, url)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return dict(parse_env_headers(option(self.signal, "HEADERS"), liberal=True))
+
+    @property
+    def tls(self) -> bool:
+        scheme = urlsplit(self.url).scheme
+        insecure = option(self.signal, "INSECURE").lower()
+        if self.protocol == GRPC and scheme != "https" and insecure:
+            return insecure != "true"
+        return scheme != "http"
+
+    def exporter(self, **arguments: Any) -> Any:
+        """The SDK's exporter. gRPC is imported only by those who use it."""
+        package = f"opentelemetry.exporter.otlp.proto.{'grpc' if self.protocol == GRPC else 'http'}"
+        if self.signal == "traces":
+            make = importlib.import_module(f"{package}.trace_exporter").OTLPSpanExporter
+        else:
+            make = importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter
+        return make(endpoint=self.url, **arguments)
+
+    def probe(self, timeout: float) -> Answer:
+        """Send an empty request. An exporter would log the answer and not return it."""
+        return self._probe_grpc(timeout) if self.protocol == GRPC else self._probe_http(timeout)
+
+    def _probe_http(self, timeout: float) -> Answer:
+        import requests
+
+        authority, key, certificate = (option(self.signal, name) for name in _FILES)
+        try:
+            response = requests.post(
+                self.url,
+                headers={"content-type": "application/x-protobuf", **self.headers},
+                timeout=timeout,
+                verify=authority or True,
+                cert=(certificate, key) if certificate and key else certificate or None,
+                allow_redirects=False,
+            )
+        except (OSError, ValueError) as error:
+            return Answer(None, f"{type(error).__name__}: {error}")
+        return Answer(response.status_code, response.headers.get("content-type", ""))
+
+    def _probe_grpc(self, timeout: float) -> Answer:
+        import grpc
+
+        address = urlsplit(self.url).netloc or self.url
+        if self.tls:
+            paths = (option(self.signal, name) for name in _FILES)
+            files = (Path(path).read_bytes() if path else None for path in paths)
+            channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*files))
+        else:
+            channel = grpc.insecure_channel(address)
+        service = "trace.v1.Trace" if self.signal == "traces" else "metrics.v1.Metrics"
+        with channel:
+            export = channel.unary_unary(f"/opentelemetry.proto.collector.{service}Service/Export")
+            try:
+                export(b"", metadata=tuple(self.headers.items()), timeout=timeout)
+            except grpc.RpcError as error:
+                return Answer(error.code().name, error.details() or "")
+        return Answer("OK")
