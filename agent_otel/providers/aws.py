@@ -1,0 +1,110 @@
+"""What Bedrock takes from botocore: the profile's region, SigV4 and binary event frames."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from agent_otel.errors import ConfigurationError, ProviderError
+
+
+def _botocore(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(f"botocore.{module}")
+    except ImportError as error:
+        raise ConfigurationError(
+            f"Bedrock needs botocore {purpose}: install agent-otel's `botocore` extra."
+        ) from error
+
+
+def profile_region() -> str | None:
+    """The region in the AWS config file, if botocore is there to read it."""
+    try:
+        from botocore.exceptions import BotoCoreError
+        from botocore.session import Session
+    except ImportError:
+        return None
+    try:
+        region: str | None = Session().get_config_variable("region")
+    except BotoCoreError as error:
+        raise ConfigurationError(f"Cannot read the AWS configuration: {error}") from error
+    return region
+
+
+class Signer:
+    """Signs requests with the credentials of botocore's usual chain."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._credentials: Any = None
+        self._frozen: Any = None
+
+    async def sign(self, request: httpx.Request, region: str) -> None:
+        expiring = getattr(self._credentials, "refresh_needed", None)
+        if self._frozen is None or (expiring and expiring()):
+            # A look-up may read files, run a program or call STS.
+            await asyncio.to_thread(self._look_up)
+        from botocore.auth import SigV4Auth
+        from botocore.awsrequest import AWSRequest
+
+        # Only headers that no transport or proxy rewrites are signed.
+        stable = {
+            name: value
+            for name, value in request.headers.items()
+            if name in ("host", "content-type") or name.startswith("x-amz")
+        }
+        signed = AWSRequest(request.method, str(request.url), stable, request.content)
+        SigV4Auth(self._frozen, "bedrock", region).add_auth(signed)
+        request.headers.update(dict(signed.headers))
+
+    def _look_up(self) -> None:
+        session = _botocore("session", "unless AWS_BEARER_TOKEN_BEDROCK or api_key= gives a key")
+        from botocore import exceptions
+
+        with self._lock:
+            try:
+                self._credentials = self._credentials or session.Session().get_credentials()
+                self._frozen = self._credentials and self._credentials.get_frozen_credentials()
+            except (
+                exceptions.ConfigParseError,
+                exceptions.PartialCredentialsError,
+                exceptions.ProfileNotFound,
+            ) as error:
+                raise ConfigurationError(f"Cannot read the AWS credentials: {error}") from error
+            except (exceptions.BotoCoreError, exceptions.ClientError, RuntimeError) as error:
+                # The service that issues them may be down, which another model can outlast.
+                message = f"Cannot get AWS credentials: {error}"
+                raise ProviderError(message, code="credentials_unavailable") from error
+        if self._frozen is None:
+            raise ConfigurationError(
+                "Bedrock found no credentials: set AWS_BEARER_TOKEN_BEDROCK, pass api_key=, "
+                "or set up AWS credentials (AWS_PROFILE, AWS_ACCESS_KEY_ID or a role)."
+            )
+
+
+class Frames:
+    """Splits an AWS event stream into the headers and payload of each frame."""
+
+    def __init__(self) -> None:
+        eventstream = _botocore("eventstream", "to read a stream")
+        self._buffer = eventstream.EventStreamBuffer()
+        self._damage = (eventstream.ParserError, struct.error)
+        self.pending = 0
+        """Bytes that belong to no whole frame yet."""
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[dict[str, Any], bytes]]:
+        self._buffer.add_data(chunk)
+        self.pending += len(chunk)
+        try:
+            for frame in self._buffer:
+                self.pending -= frame.prelude.total_length
+                yield frame.headers, frame.payload
+        except self._damage as error:
+            message = f"A frame of the stream is damaged: {error}"
+            raise ProviderError(message, code="corrupt_stream") from error

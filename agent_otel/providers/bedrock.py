@@ -1,0 +1,394 @@
+"""Amazon Bedrock's Converse API."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import functools
+import itertools
+import os
+import re
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from agent_otel import codec
+from agent_otel.codec import Json
+from agent_otel.errors import ConfigurationError, ProviderError
+from agent_otel.messages import (
+    Attachment,
+    HostedCall,
+    HostedResult,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from agent_otel.model import Deltas, ModelRequest, Toolset
+from agent_otel.providers import aws
+from agent_otel.providers.base import (
+    HTTPModel,
+    StreamDecoder,
+    from_environment,
+    incomplete_stream,
+    tool_call,
+)
+from agent_otel.providers.failures import error_from
+from agent_otel.results import NO_USAGE, ModelResponse, Usage
+
+_FINISH_REASONS = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "content_filtered": "content_filter",
+    "guardrail_intervened": "content_filter",
+    "refusal": "content_filter",
+}
+_THINKING_BUDGETS = {"low": 1024, "medium": 4096, "high": 16384}
+_BUDGETED_CLAUDE = re.compile(r"claude-(3|[a-z]+-4-([0-5]\b|\d{8}))")
+_NO_JSON_MODE = re.compile(r"amazon\.|meta\.|claude-(3|[a-z]+-4-(1\b|\d{8}))")
+
+_CACHE_POINT = {"cachePoint": {"type": "default"}}
+_ANSWER_NOW = {"role": "user", "content": [{"text": "Answer now, without calling any tool."}]}
+# Converse refuses a history with tool blocks unless some tool is defined.
+_NO_TOOL = {
+    "name": "no_tools",
+    "description": "No tools are available any more. Never call this.",
+    "inputSchema": {"json": {"type": "object", "properties": {}}},
+}
+# Documents need distinct names. Each holds this mark until the whole body is there to number.
+_NUMBER = os.urandom(16).hex()
+
+
+class Bedrock(HTTPModel):
+    """A model on Bedrock, with a bearer key or else AWS credentials (the `botocore` extra).
+
+    `region` defaults to `AWS_REGION`, `AWS_DEFAULT_REGION`, then the AWS profile's.
+    """
+
+    provider = "aws.bedrock"
+    format = "bedrock"
+    legal_id = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+    key_variables = ("AWS_BEARER_TOKEN_BEDROCK",)
+    url_variables = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL")
+
+    def __init__(self, model: str, *, region: str | None = None, **common: Any) -> None:
+        super().__init__(model, **common)
+        self._region = region
+        self._signer = aws.Signer()
+        self._claude = "claude" in model
+        self._nova = "nova" in model
+
+    @functools.cached_property
+    def region(self) -> str:
+        url = re.search(r"bedrock-runtime[\w-]*\.([\w-]+)\.(vpce\.)?amazonaws", super().base_url)
+        region = self._region or (url and url[1])
+        region = region or from_environment(("AWS_REGION", "AWS_DEFAULT_REGION"))
+        region = region or aws.profile_region()
+        if not region or not re.fullmatch(r"[a-z0-9-]+", region):
+            raise ConfigurationError(
+                f"Bedrock needs a region such as us-east-1, and has {region!r}: "
+                "set AWS_REGION or pass region=."
+            )
+        return region
+
+    @property
+    def base_url(self) -> str:
+        return super().base_url or f"https://bedrock-runtime.{self.region}.amazonaws.com"
+
+    def path(self, stream: bool) -> str:
+        return f"/model/{quote(self.model, safe='')}/converse{'-stream' if stream else ''}"
+
+    def auth_headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    async def sign(self, request: httpx.Request) -> None:
+        if "authorization" not in request.headers:
+            await self._signer.sign(request, self.region)
+
+    def encode_tools(self, tools: Toolset) -> list[Json]:
+        entries: list[Json] = []
+        for tool in tools.loaded:
+            spec = {"name": tool.name, "inputSchema": {"json": tool.parameters}}
+            described = {"description": tool.description} if tool.description.strip() else {}
+            entries.append({"toolSpec": spec | described})
+        hosted = (t.definitions["bedrock"] for t in tools.hosted if "bedrock" in t.definitions)
+        return [*entries, *map(dict, hosted)]
+
+    def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
+        if message.role == "tool":
+            return _encode_results([p for p in message.parts if type(p) is ToolResult])
+        blocks = [block for part in message.parts if (block := self._encode_part(part))]
+        if message.role == "user" and not any("text" in block for block in blocks):
+            blocks.append({"text": "(no text)"})
+        return [{"role": message.role, "content": blocks}] if blocks else []
+
+    def _encode_part(self, part: Part) -> Json | None:
+        if type(part) is Text:
+            return (part.native or {"text": part.text}) if part.text.strip() else None
+        if type(part) is ToolCall:
+            # A name that a model invented can be anything.
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", part.name)[:64] or "_"
+            return {"toolUse": {"toolUseId": part.id, "name": name, "input": part.arguments}}
+        if type(part) is Attachment:
+            return _encode_attachment(part)
+        if type(part) is Reasoning and part.native:
+            # Claude refuses thinking that was cut off before its signature; R1 refuses any.
+            thought = part.native["reasoningContent"].get("reasoningText")
+            unsigned = thought is not None and not thought.get("signature")
+            if (self._claude and unsigned) or "deepseek.r1" in self.model:
+                return None
+        return getattr(part, "native", None)
+
+    def join(self, last: Json, item: Json) -> list[Json] | None:
+        if last["role"] != item["role"]:
+            return None
+        # Other families refuse tool results and anything else in one turn.
+        after_results = "toolResult" in last["content"][-1] and last["role"] == "user"
+        if after_results and "toolResult" not in item["content"][0]:  # noqa: SIM102
+            if not (self._claude or self._nova):
+                return [last, {"role": "assistant", "content": [{"text": "(noted)"}]}, item]
+        return [{"role": last["role"], "content": last["content"] + item["content"]}]
+
+    def body(self, request: ModelRequest) -> bytes:
+        numbers = itertools.count(1)
+        return re.sub(_NUMBER.encode(), lambda _: b"%d" % next(numbers), super().body(request))
+
+    def encode_request(
+        self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
+    ) -> Json:
+        caching = request.settings.prompt_caching and (self._claude or self._nova)
+        choice = request.tool_choice if tools is not None else None
+        body = self._settings(request, forced=choice not in (None, "none"))
+        body["messages"] = self._messages(request, items, caching, answer_now=choice == "none")
+        system: list[Json] = []
+        if request.instructions and request.instructions.strip():
+            system.append({"text": request.instructions})
+        if output := request.output:
+            schema = codec.encode(output.schema).decode()
+            if output.strict and not _NO_JSON_MODE.search(self.model):
+                structure = {"jsonSchema": {"name": output.name, "schema": schema}}
+                text_format = {"type": "json_schema", "structure": structure}
+                body.setdefault("outputConfig", {})["textFormat"] = text_format
+            else:
+                ask = f"Give your final answer as bare JSON that fits this: {schema}"
+                system.append({"text": ask})
+        if system:
+            body["system"] = [*system, _CACHE_POINT] if caching else system
+        if tools is not None:
+            body["toolConfig"] = {"tools": tools}
+            if choice not in (None, "none"):
+                forced = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
+                body["toolConfig"]["toolChoice"] = forced
+        elif b'{"toolUse":' in b"".join(items):
+            body["toolConfig"] = {"tools": [{"toolSpec": _NO_TOOL}]}
+        return body
+
+    def _messages(
+        self, request: ModelRequest, items: list[msgspec.Raw], caching: bool, answer_now: bool
+    ) -> list[Any]:
+        messages: list[Any] = list(items)
+        if request.messages and request.messages[0].role == "assistant":
+            messages.insert(0, {"role": "user", "content": [{"text": "(start)"}]})
+        if items and (caching or answer_now):
+            last = messages[-1] = codec.decode(bytes(items[-1]))
+            end = last["content"][-1]
+            # Nova takes a cache point only after text, and Claude none after a document.
+            if caching and ("text" in end or (self._claude and "document" not in end)):
+                last["content"].append(_CACHE_POINT)
+            if answer_now:  # Converse has no tool choice `none`.
+                messages[-1:] = self.join(last, _ANSWER_NOW) or [last, _ANSWER_NOW]
+        return messages
+
+    def _settings(self, request: ModelRequest, forced: bool) -> Json:
+        settings = request.settings
+        limits = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
+        body: Json = {}
+        fields: Json = {}
+        effort = settings.reasoning_effort
+        if effort is None or effort == "none":
+            pass
+        elif self._nova:
+            fields["reasoningConfig"] = {"type": "enabled", "maxReasoningEffort": effort}
+        elif "gpt-oss" in self.model:
+            fields["reasoning_effort"] = effort
+        elif not _BUDGETED_CLAUDE.search(self.model):
+            body["outputConfig"] = {"effort": effort}
+            if self._claude and not forced:
+                fields["thinking"] = {"type": "adaptive"}
+        elif not forced and self._may_think(request.messages):
+            budget = _THINKING_BUDGETS[effort]
+            limit = limits["maxTokens"] = settings.max_tokens or budget + 8192
+            if limit <= 1024:
+                raise ConfigurationError(
+                    f"{self.model} needs max_tokens above 1024 to think: "
+                    "raise it, or leave reasoning_effort out."
+                )
+            budget = max(1024, min(budget, limit // 2)) if budget >= limit else budget
+            fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
+        if "thinking" in fields:
+            limits["temperature"] = None  # Claude refuses one while it thinks.
+        if fields:
+            body["additionalModelRequestFields"] = fields
+        if given := {name: value for name, value in limits.items() if value is not None}:
+            body["inferenceConfig"] = given
+        return body
+
+    def _may_think(self, messages: tuple[Message, ...]) -> bool:
+        """Budgeted thinking cannot join a turn that opened without this model's own."""
+        turn = list(itertools.takewhile(lambda m: m.role != "user", reversed(messages)))
+        return not turn or (
+            turn[-1].source == self.source and any(type(p) is Reasoning for p in turn[-1].parts)
+        )
+
+    def decode(self, body: Any) -> ModelResponse:
+        if "output" not in body and "message" in body:
+            raise error_from(body)
+        usage, reason = _usage(body.get("usage")), body["stopReason"]
+        if reason in ("malformed_model_output", "malformed_tool_use"):
+            message = "The model gave no usable answer."
+            raise ProviderError(message, code=reason, body=body, billed=usage)
+        return self.reply(
+            map(_decode_block, body["output"]["message"]["content"]),
+            usage,
+            _FINISH_REASONS.get(reason, "stop"),
+            service_tier=(body.get("serviceTier") or {}).get("type"),
+        )
+
+    def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
+        return _Stream(self, deltas)
+
+
+def _encode_attachment(file: Attachment) -> Json:
+    if file.url is not None and not file.url.startswith("s3://"):
+        raise ConfigurationError(
+            "Bedrock fetches no URL but s3://. Download the file and pass it as data=."
+        )
+    source = {"bytes": file.data} if file.url is None else {"s3Location": {"uri": file.url}}
+    if not file.is_image:
+        name = re.sub(r"[^A-Za-z0-9-]+", " ", file.name or "")[:100].strip() or "Document"
+        return {"document": {"name": f"{name} ({_NUMBER})", "format": "pdf", "source": source}}
+    kind = file.media_type.removeprefix("image/")
+    if kind not in ("png", "jpeg", "gif", "webp"):
+        raise ConfigurationError(
+            f"Bedrock cannot read {file.media_type}: convert it to PNG, JPEG, GIF or WebP."
+        )
+    return {"image": {"format": kind, "source": source}}
+
+
+def _encode_results(results: list[ToolResult]) -> list[Json]:
+    """Files follow the results, since few models take them inside one."""
+    answers: list[Json] = []
+    files: list[Json] = []
+    for result in results:
+        text = result.content if result.content.strip() else "(no text)"
+        answer = {"toolUseId": result.call_id, "content": [{"text": text}]}
+        answers.append({"toolResult": answer | {"status": "error"} if result.is_error else answer})
+        if result.attachments:
+            files.append({"text": f"Files returned by {result.name} (call {result.call_id}):"})
+            files += map(_encode_attachment, result.attachments)
+    return [{"role": "user", "content": blocks} for blocks in (answers, files) if blocks]
+
+
+def _usage(counts: Json | None) -> Usage:
+    if not counts:
+        return NO_USAGE
+    read, written = counts.get("cacheReadInputTokens"), counts.get("cacheWriteInputTokens")
+    # Bedrock counts cached tokens apart; the conventions want them in the total.
+    total = counts["inputTokens"] + (read or 0) + (written or 0)
+    return Usage(total, counts["outputTokens"], read, written)
+
+
+def _decode_block(block: Json) -> Part:
+    if "text" in block:
+        return Text(block["text"])
+    if use := block.get("toolUse"):
+        call = tool_call(use.get("toolUseId"), use["name"], use.get("input"))
+        if use.get("type") != "server_tool_use":
+            return call
+        native = {"toolUse": {**use, "input": call.arguments}}
+        return HostedCall(call.id, call.name, call.arguments, native=native)
+    if result := block.get("toolResult"):
+        error = "error" if result.get("status") == "error" else None
+        return HostedResult(result["toolUseId"], error, native=block)
+    if reasoning := block.get("reasoningContent"):
+        return Reasoning(reasoning.get("reasoningText", {}).get("text", ""), native=block)
+    if cited := block.get("citationsContent"):
+        return Text("".join(p.get("text", "") for p in cited.get("content", ())), native=block)
+    return Opaque(block)
+
+
+class _Stream(StreamDecoder):
+    """Rebuilds the body that a plain request would have got."""
+
+    def __init__(self, model: Bedrock, deltas: Deltas) -> None:
+        super().__init__(deltas)
+        self._model = model
+        self._frames = aws.Frames()
+        self._body: Json = {}
+        self._blocks: dict[int, tuple[Json, dict[str, list[Any]]]] = collections.defaultdict(
+            lambda: ({}, collections.defaultdict(list))
+        )
+
+    def feed(self, chunk: bytes) -> None:
+        for headers, payload in self._frames.feed(chunk):
+            if headers.get(":message-type", "event") == "event":
+                self.event(payload)
+                continue
+            error = error_from(codec.decode(payload) if payload else headers.get(":error-message"))
+            code = headers.get(":exception-type") or headers.get(":error-code") or "error"
+            error.code = code[0].upper() + code[1:]  # As the same error's HTTP header spells it.
+            raise error
+
+    def event(self, data: bytes) -> None:
+        event = codec.decode(data)
+        if "contentBlockIndex" not in event:
+            self._body.update(event)
+            return
+        start, pieces = self._blocks[event["contentBlockIndex"]]
+        start.update(event.get("start", ()))
+        delta = event.get("delta", {})
+        if "text" in delta:
+            pieces["text"].append(delta["text"])
+            if delta["text"]:
+                self.deltas.text(delta["text"])
+        elif "reasoningContent" in delta:
+            for name, piece in delta["reasoningContent"].items():
+                pieces["thought" if name == "text" else name].append(piece)
+                if name == "text" and piece:
+                    self.deltas.reasoning(piece)
+        elif "toolResult" in delta:
+            pieces["content"] += delta["toolResult"]
+        elif "toolUse" in delta:
+            pieces["input"].append(delta["toolUse"]["input"])
+            self.deltas.tool_call()
+
+    def response(self) -> ModelResponse:
+        if self._frames.pending or "stopReason" not in self._body:
+            raise incomplete_stream()
+        blocks = [_whole_block(*self._blocks[index]) for index in sorted(self._blocks)]
+        message = {"content": [block for block in blocks if block]}
+        return self._model.decode({**self._body, "output": {"message": message}})
+
+    def usage(self) -> Usage:
+        return _usage(self._body.get("usage"))
+
+
+def _whole_block(start: Json, pieces: dict[str, list[Any]]) -> Json | None:
+    if "toolUse" in start:
+        return {"toolUse": {**start["toolUse"], "input": "".join(pieces["input"])}}
+    if "toolResult" in start:
+        return {"toolResult": {**start["toolResult"], "content": pieces["content"]}}
+    if "redactedContent" in pieces:
+        data = b"".join(map(base64.b64decode, pieces["redactedContent"]))
+        return {"reasoningContent": {"redactedContent": base64.b64encode(data).decode()}}
+    if "thought" in pieces or "signature" in pieces:
+        thought = {"text": "".join(pieces["thought"])}
+        if "signature" in pieces:
+            thought["signature"] = "".join(pieces["signature"])
+        return {"reasoningContent": {"reasoningText": thought}}
+    return {"text": "".join(pieces["text"])} if "text" in pieces else None
