@@ -1,0 +1,132 @@
+"""Sends every span, event and metric of the process to the captures that are open.
+
+The global tracer provider can be set only once, and that turn belongs to the application. So
+while a capture is open, `start_span` is tapped on the SDK's tracer and on the no-op one, which
+stands in when there is no provider. The application's exporters get what they always would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk import trace as sdk
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision, Sampler, SamplingResult
+
+from agent_otel import hooks
+from agent_otel.runtime import breaker, listeners
+from agent_otel.testing.traces import Traces
+
+_lock = threading.Lock()
+_open: list[Traces] = []
+_taps = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def capture() -> Iterator[Traces]:
+    """Record the spans, events and metrics of every thread, until the block ends.
+
+    It then raises `AssertionError` if a span is still open or a listener raised.
+    """
+    __tracebackhide__ = True
+    traces = Traces()
+    with _lock:
+        if not _open:
+            _install()
+        _open.append(traces)
+    stop_listening = listeners.listen(traces.events.append)
+    try:
+        yield traces
+        traces._verify()
+    finally:
+        stop_listening()
+        with _lock:
+            _open.remove(traces)
+            if not _open:
+                _taps.close()
+                breaker.reset()
+
+
+def _install() -> None:
+    provider = _own_provider()
+    fallback = provider.get_tracer("agent_otel.testing")
+    start_span = sdk.Tracer.start_span
+
+    def tapped(tracer: sdk.Tracer, *args: Any, **options: Any) -> trace.Span:
+        twin: Any = copy.copy(tracer)
+        twin.sampler = twin.span_processor = _Tap(tracer, tuple(_open))
+        return start_span(twin, *args, **options)
+
+    def recording(given: trace.TracerProvider) -> trace.TracerProvider:
+        return given if isinstance(given, sdk.TracerProvider) and not given._disabled else provider
+
+    def listener_failed(error: Exception) -> None:
+        for traces in tuple(_open):
+            traces.listener_errors.append(error)
+
+    meters = functools.cache(_Each)
+    _replace(sdk.Tracer, "start_span", tapped)
+    _replace(trace.NoOpTracer, "start_span", lambda _, *a, **k: fallback.start_span(*a, **k))
+    _replace(hooks, "tracer_provider", recording)
+    _replace(hooks, "meter_provider", lambda given: meters(given, *[t._meters for t in _open]))
+    _replace(hooks, "listener_failed", listener_failed)
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    _taps.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@functools.cache
+def _own_provider() -> sdk.TracerProvider:
+    provider = sdk.TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
+    provider._disabled = False  # Test suites often set OTEL_SDK_DISABLED.
+    return provider
+
+
+class _Tap(Sampler, sdk.SpanProcessor):
+    """Records one span whatever its tracer's sampler says, and passes it on if that agreed."""
+
+    def __init__(self, tracer: sdk.Tracer, captures: Sequence[Traces]) -> None:
+        self._sampler = tracer.sampler
+        self._processor: sdk.SpanProcessor = tracer.span_processor
+        self._captures = captures
+
+    def get_description(self) -> str:
+        return self._sampler.get_description()
+
+    def should_sample(self, *args: Any, **options: Any) -> SamplingResult:
+        result = self._sampler.should_sample(*args, **options)
+        if result.decision.is_recording():
+            return result
+        self._processor = sdk.SpanProcessor()
+        return SamplingResult(Decision.RECORD_ONLY, trace_state=result.trace_state)
+
+    def on_start(self, span: sdk.Span, parent_context: Any = None) -> None:
+        for traces in self._captures:
+            traces._on_start(span)
+        self._processor.on_start(span, parent_context=parent_context)
+
+    def _on_ending(self, span: sdk.Span) -> None:
+        self._processor._on_ending(span)
+
+    def on_end(self, span: sdk.ReadableSpan) -> None:
+        for traces in self._captures:
+            traces._on_end(span)
+        self._processor.on_end(span)
+
+
+class _Each:
+    """Stands for several meter providers, and so for their meters and their instruments."""
+
+    def __init__(self, *targets: Any) -> None:
+        self._targets = targets
+
+    def __getattr__(self, name: str) -> Any:
+        methods = [getattr(target, name) for target in self._targets]
+        return lambda *args, **options: _Each(*[method(*args, **options) for method in methods])
