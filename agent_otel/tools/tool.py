@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
+import re
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
+from agent_otel.codec import Json
+from agent_otel.errors import ConfigurationError, ToolError
+from agent_otel.tools import callables
+from agent_otel.tools.arguments import Signature, fit_predicate, from_schema
+from agent_otel.tools.callables import Injected
 
-class Injected:
-    """Marks `RunContext`, which a tool gets from the run and not from the model."""
+__all__ = ["Injected", "Tool", "legal_name"]
 
-    __slots__ = ()
+_LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+def legal_name(name: str) -> str:
+    """The nearest name that providers accept."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
 
 
 @attrs.frozen(eq=False)
 class Tool:
+    """A tool with a ready JSON Schema, whose `handler` gets checked arguments as keywords.
+
+    `tool()` makes one from a typed function. `timeout` is in seconds. A `sequential` tool never
+    runs beside another call of the same reply. `agent_name` marks a sub-agent.
+    """
+
     name: str
     description: str
     parameters: Mapping[str, Any] = attrs.field(repr=False)
@@ -25,15 +44,93 @@ class Tool:
     needs_approval: bool | Callable[..., Any] = attrs.field(default=False, kw_only=True)
     sequential: bool = attrs.field(default=False, kw_only=True)
     agent_name: str | None = attrs.field(default=None, kw_only=True)
+    _typed: Signature | None = attrs.field(default=None, kw_only=True, repr=False)
 
-    @property
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.name, str) and _LEGAL_NAME.fullmatch(self.name)):
+            raise ConfigurationError(
+                f"{self.name!r} is not a legal tool name: use 1 to 64 ASCII letters, digits, "
+                "'_' and '-', as in tool(fn, name='find_order')."
+            )
+        if problem := self._problem():
+            raise ConfigurationError(f"Tool {self.name!r}: {problem}.")
+        if "type" not in self.parameters:
+            object.__setattr__(self, "parameters", {"type": "object", **self.parameters})
+        if callable(self.needs_approval):
+            fit_predicate(self.name, self.needs_approval, self._signature)
+
+    def _problem(self) -> str | None:
+        schema, timeout = self.parameters, self.timeout
+        if not isinstance(self.description, str):
+            return "description must be a string"
+        if not (
+            isinstance(schema, Mapping)
+            and schema.get("type", "object") == "object"
+            and isinstance(schema.get("properties", {}), Mapping)
+        ):
+            return 'parameters must be a JSON Schema like {"type": "object", "properties": {...}}'
+        if not callable(self.handler):
+            return "handler must be a function"
+        if self._typed is None and callables.is_generator(self.handler):
+            return "a tool cannot be a generator; return the whole result"
+        if timeout is not None and (
+            isinstance(timeout, bool)
+            or not (isinstance(timeout, (int, float)) and 0 < timeout < math.inf)
+        ):
+            return f"timeout must be a positive number of seconds or None, not {timeout!r}"
+        if not (isinstance(self.needs_approval, bool) or callable(self.needs_approval)):
+            return "needs_approval must be True, False or a predicate on the arguments"
+        return None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function as it was written: no checks, no approval and no span."""
+        return self.handler(*args, **kwargs)
+
+    @functools.cached_property
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.handler)
+        return callables.is_async(self.handler)
+
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        return self._typed or from_schema(self.name, self.parameters, self.handler)
+
+    @functools.cached_property
+    def _predicate(self) -> Callable[[Json, object], Any]:
+        assert callable(self.needs_approval)
+        return fit_predicate(self.name, self.needs_approval, self._signature)
+
+    def _validate(self, arguments: Mapping[str, Any]) -> Json:
+        try:
+            return self._signature.convert(arguments)
+        except ConfigurationError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise ToolError(
+                f"Invalid arguments for {self.name}: {error}. Correct them and call it again."
+            ) from None
 
     def bind(self, arguments: Mapping[str, Any], context: object) -> Callable[[], Any]:
         """The handler with validated arguments and the RunContext, or raise `ToolError`."""
-        return lambda: self.handler(**arguments)
+        return self._signature.bind(self.handler, self._validate(arguments), context)
 
     async def requires_approval(self, arguments: Mapping[str, Any], context: object) -> bool:
         """Whether this call must wait. False for invalid arguments, which never run."""
-        return bool(self.needs_approval)
+        if self.needs_approval is False:
+            return False
+        try:
+            values = self._validate(arguments)
+        except ToolError:
+            return False
+        verdict = self.needs_approval is True or self._predicate(values, context)
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+
+@attrs.frozen(eq=False)
+class MethodTool(Tool):
+    """What `@tool` leaves in a class body. Each instance of the class gets a tool of its own."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        if instance is None:
+            return self
+        fields = {field.alias: getattr(self, field.name) for field in attrs.fields(Tool)}
+        return Tool(**fields | {"handler": types.MethodType(self.handler, instance)})

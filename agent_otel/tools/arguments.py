@@ -1,0 +1,145 @@
+"""Checking a model's arguments: against a function's hints, or against a ready JSON Schema."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from agent_otel import codec
+from agent_otel.codec import Json
+from agent_otel.errors import ConfigurationError
+from agent_otel.tools import callables
+from agent_otel.tools.shapes import MAX_PROBLEMS
+
+
+@attrs.frozen
+class Signature:
+    """How a handler is called. It holds no reference to the handler, so it can be cached.
+
+    `convert` gives fresh, valid arguments or raises `ValueError`. `defaults` has the
+    arguments that may be left out, and `contexts` the parameters that get the RunContext.
+    """
+
+    convert: Callable[[Mapping[str, Any]], Json]
+    names: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    contexts: tuple[str, ...] = ()
+    positional: tuple[str, ...] = ()
+
+    def bind(self, handler: Callable[..., Any], values: Json, context: object) -> Callable[[], Any]:
+        for name in self.contexts:
+            values[name] = context
+        leading = [values.pop(name, self.defaults.get(name)) for name in self.positional]
+        return functools.partial(handler, *leading, **values)
+
+
+def from_schema(name: str, schema: Mapping[str, Any], handler: Callable[..., Any]) -> Signature:
+    """The signature of a handler that takes a schema's properties as keywords."""
+    try:
+        parameters = callables.open_parameters(handler)
+    except ValueError:  # Some builtins have no signature.
+        parameters = [inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
+    keywords = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    contexts = tuple(p.name for p in keywords if callables.wants_context(p, handler))
+    named = {p.name: p.default for p in keywords if p.name not in contexts}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    properties = schema.get("properties", {})
+    # A schema is open unless it says otherwise, but what the handler keeps to itself is not.
+    private = callables.fixed_keywords(handler) | {*contexts}
+    if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        private |= named.keys() - properties.keys()
+    check = schema_checker(name, schema)
+
+    def convert(arguments: Mapping[str, Any]) -> Json:
+        values: Json = codec.decode(codec.encode(arguments))
+        check(values)
+        for key in values:
+            if key in private or not (takes_any or key in named):
+                fields = ", ".join(properties) or "none"
+                raise ValueError(f"Unknown field `{key}`; the fields are: {fields}")
+        for key, default in named.items():
+            if default is callables.EMPTY and key not in values:
+                raise ValueError(f"Missing required field `{key}`")
+        return values
+
+    defaults = {k: v.get("default") for k, v in properties.items() if isinstance(v, Mapping)}
+    defaults |= {k: v for k, v in named.items() if v is not callables.EMPTY and k not in private}
+    return Signature(convert, tuple({*properties, *named} - private), defaults, contexts)
+
+
+def schema_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Json], None]:
+    """A function that raises `ValueError` for bad values, and loads `jsonschema` when called."""
+
+    @functools.cache
+    def validator() -> Any:
+        import jsonschema
+        import referencing
+
+        plain = codec.to_builtins(schema)
+        kind = jsonschema.validators.validator_for(plain, jsonschema.Draft202012Validator)
+        # With a registry of its own, a validator fetches no remote $ref.
+        return kind(plain, registry=referencing.Registry())
+
+    def check(values: Json) -> None:
+        try:
+            errors = list(itertools.islice(validator().iter_errors(values), MAX_PROBLEMS))
+        except (RecursionError, ImportError):
+            raise
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigurationError(
+                f"The parameters of tool {name!r} cannot be checked: {cause}. Give a valid "
+                "JSON Schema, whose every $ref points inside it."
+            ) from error
+        if errors:
+            raise ValueError("; ".join(f"{_short(e.message)} - at `{e.json_path}`" for e in errors))
+
+    return check
+
+
+def _short(message: str) -> str:
+    """jsonschema quotes the whole value, and says what is wrong with it at the end."""
+    return message if len(message) <= 400 else f"{message[:100]} ... {message[-300:]}"
+
+
+def fit_predicate(
+    name: str, predicate: Callable[..., Any], signature: Signature
+) -> Callable[[Json, object], Any]:
+    """Call `predicate` with the arguments that it names, or with the dict of them all."""
+    parameters = callables.open_parameters(predicate)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    contexts = {p.name for p in named if callables.wants_context(p, predicate)}
+    wanted = [p for p in named if p.name not in contexts]
+    unknown = [p.name for p in wanted if p.name not in signature.names and p.default is p.empty]
+    mixed = takes_any or any(p.name in signature.names for p in wanted)
+    only_star = any(p.kind is p.VAR_POSITIONAL for p in parameters) and not (named or takes_any)
+    if len(unknown) > 1 or (unknown and mixed) or only_star:
+        raise ConfigurationError(
+            f"The needs_approval predicate of tool {name!r} takes {unknown or '*args'}, which the "
+            f"tool does not. Name some of its arguments {sorted(signature.names)}, or take one "
+            "parameter, which gets them all as a dict."
+        )
+    fixed = callables.fixed_keywords(predicate)
+    call = Signature(
+        dict,
+        (),
+        {p.name: p.default for p in named},
+        tuple(contexts),
+        tuple(p.name for p in named if p.kind is p.POSITIONAL_ONLY),
+    )
+
+    def ask(values: Json, context: object) -> Any:
+        values = {**signature.defaults, **values}
+        if unknown:
+            values = {unknown[0]: values}
+        elif not takes_any:
+            values = {p.name: values[p.name] for p in wanted if p.name in values}
+        return call.bind(predicate, {k: values[k] for k in values if k not in fixed}, context)()
+
+    return ask

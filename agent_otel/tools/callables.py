@@ -1,0 +1,124 @@
+"""What can be learnt from a callable: its layers, parameters, hints and docstring."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Union
+
+EMPTY: Any = inspect.Parameter.empty
+
+_NAMES_CONTEXT = re.compile(r"""['"]?(None \| |(\w+\.)?Optional\[)?['"]?(\w+\.)*RunContext\b""")
+_SPHINX = re.compile(r"^:(param|arg|key|return|rtype|raise)", re.MULTILINE)
+_NUMPY = re.compile(r"^(Parameters|Returns|Raises)\n-{3,}$", re.MULTILINE)
+_REMARKS = ("Note", "Notes", "Warning", "Warnings", "Example", "Examples")
+
+
+class Injected:
+    """Marks `RunContext`, which a tool gets from the run and not from the model."""
+
+    __slots__ = ()
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """A callable, then what it stands for, down to the function that somebody wrote."""
+    while True:
+        yield fn
+        if isinstance(fn, functools.partial):
+            fn = fn.func
+        elif isinstance(fn, types.MethodType):
+            fn = fn.__func__
+        elif hasattr(fn, "__wrapped__"):
+            fn = fn.__wrapped__
+        elif inspect.isfunction(type(fn).__call__):
+            fn = type(fn).__call__
+        else:
+            return
+
+
+def is_async(fn: Any) -> bool:
+    """Whether the first code that a call reaches is a coroutine function."""
+    return inspect.iscoroutinefunction(next(filter(inspect.isfunction, layers(fn)), fn))
+
+
+def is_generator(fn: Any) -> bool:
+    return any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in layers(fn))
+
+
+def fixed_keywords(fn: Any) -> set[str]:
+    return {key for f in layers(fn) if isinstance(f, functools.partial) for key in f.keywords}
+
+
+def open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters left to fill. What a partial has fixed is not the model's to change."""
+    fixed = fixed_keywords(fn)
+    return [p for p in inspect.signature(fn).parameters.values() if p.name not in fixed]
+
+
+def resolve(annotation: Any, fn: Any) -> Any:
+    """Evaluate one annotation, so that another which cannot be resolved does no harm."""
+    if type(annotation) is type:
+        return annotation
+    stack = list(layers(fn))
+    nearby: dict[str, Any] = {p.__name__: p for p in getattr(stack[-1], "__type_params__", ())}
+    for layer in stack:
+        for owner in reversed(type(getattr(layer, "__self__", layer)).__mro__[:-1]):
+            if owner.__module__ != "builtins":
+                nearby |= {k: v for k, v in vars(owner).items() if isinstance(v, type)}
+    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
+    module = getattr(stack[-1], "__globals__", {})
+    return typing.get_type_hints(holder, module, nearby, include_extras=True)["hint"]
+
+
+def wants_context(parameter: inspect.Parameter, fn: Any) -> bool:
+    try:
+        return _is_context(resolve(parameter.annotation, fn))
+    except Exception:
+        # RunContext, or the type of its deps, may be imported for type checkers only.
+        written = str(parameter.annotation).replace("ForwardRef(", "")
+        return bool(_NAMES_CONTEXT.match(written))
+
+
+def _is_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint) or hint
+    if origin in (Union, types.UnionType, Annotated):
+        return any(map(_is_context, typing.get_args(hint)))
+    return isinstance(origin, type) and issubclass(origin, Injected)
+
+
+@functools.lru_cache(maxsize=4096)
+def read_docstring(docstring: str) -> tuple[str, Mapping[str, str]]:
+    """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
+    text = inspect.cleandoc(docstring).strip()
+    if "\n" not in text and not _SPHINX.match(text):
+        return text, {}
+    from docstring_parser import ParseError, google, numpydoc, rest
+
+    try:
+        if _SPHINX.search(text):
+            parsed = rest.parse("\n" + text)
+        elif _NUMPY.search(text):
+            parsed = numpydoc.parse("\n" + text)
+        else:
+            remarks = [google.Section(t, t.lower(), google.SectionType.SINGULAR) for t in _REMARKS]
+            keywords = google.Section("Keyword Args", "param", google.SectionType.MULTIPLE)
+            parser = google.GoogleParser([*google.DEFAULT_SECTIONS, *remarks, keywords])
+            parsed = parser.parse("\n" + text)
+    except ParseError:
+        return text, {}  # The model can still read it.
+    paragraphs = [(parsed.description or "").strip()] + [
+        f"{section.args[0].title()}: {section.description}"
+        for section in parsed.meta
+        if section.args[0].title() in _REMARKS and section.description
+    ]
+    described = {
+        name.strip(): parameter.description
+        for parameter in parsed.params
+        for name in parameter.arg_name.split(",")
+        if parameter.description
+    }
+    return "\n\n".join(filter(None, paragraphs)), described

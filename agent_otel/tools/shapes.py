@@ -1,0 +1,210 @@
+"""From a type hint to its JSON Schema, and from a model's JSON to a value of that type."""
+
+from __future__ import annotations
+
+import re
+import sys
+import typing
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import attrs
+import msgspec
+
+from agent_otel import codec
+from agent_otel.codec import Json
+
+MAX_PROBLEMS = 10
+"""How many faults one message to the model lists."""
+
+_DEFS = "#/$defs/"
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
+_LISTED_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SINGLE_SCHEMAS = ("items", "additionalProperties", "propertyNames", "not")
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_NOT_FINITE = re.compile(rb'"[-+]?(?:nan|inf|infinity)"', re.IGNORECASE)
+
+
+@attrs.frozen
+class Shape:
+    """`convert` builds a value that shares nothing with its input, or raises `ValueError`."""
+
+    schema: Json
+    convert: Callable[[Any], Any]
+
+
+def shape_of(hint: Any) -> Shape:
+    """Raise `TypeError` when JSON cannot describe the hint."""
+    try:
+        return _by_pydantic(hint) if uses_pydantic(hint) else _by_msgspec(hint)
+    except (NameError, RuntimeError, ValueError, ImportError) as error:
+        raise TypeError(str(error)) from error
+
+
+def record(fields: dict[str, Any]) -> Any:
+    """A TypedDict, whose keys may be any strings."""
+    if any(map(uses_pydantic, fields.values())):
+        import typing_extensions  # Before Python 3.12, pydantic takes no other TypedDict.
+
+        made: Any = typing_extensions.TypedDict("Fields", fields)  # type: ignore[misc]
+        made.__pydantic_config__ = {"extra": "forbid"}
+        return made
+    return typing.TypedDict("Fields", fields)  # type: ignore[operator]
+
+
+def uses_pydantic(hint: Any) -> bool:
+    if "pydantic" not in sys.modules and "annotated_types" not in sys.modules:
+        return False
+    return any(map(_is_pydantic, _parts(hint, set())))
+
+
+def _is_pydantic(part: Any) -> bool:
+    kind = part if isinstance(part, type) else type(part)
+    return (
+        kind.__module__.partition(".")[0] in ("pydantic", "pydantic_core", "annotated_types")
+        or hasattr(kind, "__get_pydantic_core_schema__")
+        or hasattr(kind, "__pydantic_validator__")
+    )
+
+
+def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
+    """The hint and all that it is made of, down through the fields of classes."""
+    yield hint
+    inner = [*typing.get_args(hint)]
+    if origin := typing.get_origin(hint):
+        inner.append(origin)
+    elif isinstance(hint, type) and hint not in seen:
+        seen.add(hint)
+        try:
+            fields = typing.get_type_hints(hint, include_extras=True)
+        except (NameError, TypeError):
+            fields = {}  # Building the schema reports it.
+        inner = [*fields.values(), *(getattr(hint, name, None) for name in fields)]
+    elif type(hint).__name__ in ("TypeAliasType", "NewType"):
+        inner = [getattr(hint, "__supertype__", None) or hint.__value__] * (hint not in seen)
+        seen.add(hint)
+    for part in inner:
+        yield from _parts(part, seen)
+
+
+def _path_schema(kind: type) -> Json:
+    if issubclass(kind, PurePath):
+        return {"type": "string"}
+    raise TypeError(f"{kind.__qualname__} is not made of JSON values")
+
+
+def _by_msgspec(hint: Any) -> Shape:
+    # Models write 41 as "41" or 41.0, so conversion is lax. But a NaN passes every `x > limit`
+    # guard, so input that could become one is read strictly.
+    lax, strict = (
+        msgspec.json.Decoder(hint, strict=strict, dec_hook=lambda kind, value: kind(value))
+        for strict in (False, True)
+    )
+    schema = _tidy(msgspec.json.schema(hint, schema_hook=_path_schema))
+
+    def convert(value: Any) -> Any:
+        _refuse_unknown_keys(value, schema, schema, "$")
+        data = codec.encode(value)
+        return (strict if _NOT_FINITE.search(data) else lax).decode(data)
+
+    return Shape(schema, convert)
+
+
+def _refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str) -> None:
+    """msgspec drops unknown keys, which would turn a misspelt field into its default."""
+    if "$ref" in schema:
+        schema = root["$defs"][schema["$ref"].removeprefix(_DEFS)]
+    kind = "object" if isinstance(value, dict) else "array"
+    options = [s for s in schema.get("anyOf", ()) if s.get("type", kind) == kind]
+    if len(options) == 1:
+        _refuse_unknown_keys(value, options[0], root, path)
+    elif isinstance(value, dict):
+        known, other = schema.get("properties", {}), schema.get("additionalProperties", {})
+        for key, item in value.items():
+            if key not in known and other is False:
+                raise ValueError(
+                    f"Unknown field `{key}` at `{path}`; the fields are: {', '.join(known) or 'none'}"
+                )
+            if isinstance(item, (dict, list)):
+                _refuse_unknown_keys(item, known.get(key, other), root, f"{path}.{key}")
+    elif isinstance(value, list) and schema.get("items"):
+        for index, item in enumerate(value):
+            if isinstance(item, (dict, list)):
+                _refuse_unknown_keys(item, schema["items"], root, f"{path}[{index}]")
+
+
+def _by_pydantic(hint: Any) -> Shape:
+    import pydantic
+
+    adapter = pydantic.TypeAdapter(hint)
+
+    def convert(value: Any) -> Any:
+        data = codec.encode(value)
+        try:
+            return adapter.validate_json(data, strict=True if _NOT_FINITE.search(data) else None)
+        except pydantic.ValidationError as error:
+            problems = [
+                f"{problem['msg']} - at `{'.'.join(map(str, ('$', *problem['loc'])))}`"
+                for problem in error.errors()[:MAX_PROBLEMS]
+            ]
+            raise ValueError("; ".join(problems)) from None
+
+    return Shape(_tidy(adapter.json_schema()), convert)
+
+
+def map_children(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy with `change` applied to each schema directly inside. Defaults and names are data."""
+
+    def apply(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS:
+            copy[key] = {name: apply(child) for name, child in value.items()}
+        elif key in _LISTED_SCHEMAS:
+            copy[key] = [apply(child) for child in value]
+        elif key in _SINGLE_SCHEMAS:
+            copy[key] = apply(value)
+    return copy
+
+
+def _references(schema: Json) -> list[str]:
+    found = [schema["$ref"].removeprefix(_DEFS)] if "$ref" in schema else []
+
+    def visit(child: Json) -> Json:
+        found.extend(_references(child))
+        return child
+
+    map_children(schema, visit)
+    return found
+
+
+def _tidy(schema: Json) -> Json:
+    """The plainest form of a generated schema, which the most servers understand."""
+    uses = Counter(_references(schema))
+    definitions = schema.pop("$defs", {})
+    # Writing these out in place would never end, or would multiply the schema's size.
+    shared = {name: d for name, d in definitions.items() if uses[name] > 1 and _references(d)}
+
+    def plain(node: Json, *, is_root: bool = False) -> Json:
+        node = dict(node)
+        name = node.get("$ref", "").removeprefix(_DEFS)
+        if name in definitions and (is_root or name not in shared):
+            del node["$ref"]
+            return plain(definitions[name] | node)
+        node.pop("title", None)
+        node.pop("discriminator", None)  # It points into $defs, and is no part of JSON Schema.
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+        kinds = {_JSON_TYPES.get(type(choice)) for choice in node.get("enum", ())}
+        if len(kinds) == 1 and None not in kinds:
+            node.setdefault("type", kinds.pop())
+        return map_children(node, plain)
+
+    tidy = plain(schema, is_root=True)
+    if shared:
+        tidy["$defs"] = {name: plain(definition) for name, definition in shared.items()}
+    return tidy
