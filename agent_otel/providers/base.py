@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import httpx
 import msgspec
@@ -26,8 +27,24 @@ from agent_otel.results import NO_USAGE, ModelResponse, Usage
 HTTPClient = httpx.AsyncClient | Callable[[], httpx.AsyncClient]
 
 
+class HTTPOptions(TypedDict, total=False):
+    """The keywords of `HTTPModel`, for a subclass that adds its own."""
+
+    api_key: str | None
+    base_url: str | None
+    http_client: HTTPClient | None
+    timeout: float
+    headers: Mapping[str, str] | None
+    options: Mapping[str, Any] | None
+    price: Price | None
+    propagate_trace: bool
+
+
 class StreamDecoder(abc.ABC):
     """Builds a reply from a stream, telling `deltas` of output on the way."""
+
+    finished = False
+    """Set it once nothing more can follow, and the sender soon stops waiting for the body's end."""
 
     def __init__(self, deltas: Deltas) -> None:
         self.deltas = deltas
@@ -39,7 +56,8 @@ class StreamDecoder(abc.ABC):
 
     def close(self) -> ModelResponse:
         for data in self._events.close():
-            self.event(data)
+            with contextlib.suppress(ValueError):  # The body was cut inside this event.
+                self.event(data)
         return self.response()
 
     @abc.abstractmethod
@@ -267,4 +285,6 @@ def tool_call(call_id: str | None, name: str, arguments: Any, native: Any = None
 
 
 def incomplete_stream() -> ProviderError:
-    return ProviderError("The stream ended before the reply was complete.", code="incomplete_stream")
+    return ProviderError(
+        "The stream ended before the reply was complete.", code="incomplete_stream"
+    )

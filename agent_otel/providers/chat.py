@@ -1,0 +1,233 @@
+"""Chat Completions, as OpenAI and the many servers that follow it speak it."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterable
+from typing import Any, Unpack
+from urllib.parse import urlsplit
+
+import attrs
+import msgspec
+
+from agent_otel import codec
+from agent_otel.codec import Json
+from agent_otel.errors import ConfigurationError
+from agent_otel.messages import Attachment, Message, Opaque, Reasoning, Text, ToolCall, ToolResult
+from agent_otel.model import Deltas, ModelRequest, Settings, Toolset
+from agent_otel.providers.base import HTTPModel, HTTPOptions, StreamDecoder
+from agent_otel.providers.chat_reply import ChatDecoder
+from agent_otel.providers.presets import PRESETS, Preset
+from agent_otel.results import ModelResponse
+
+_BY_NAME = {**{preset.provider: preset for preset in PRESETS.values()}, **PRESETS}
+_BY_ORIGIN = {urlsplit(preset.url)[:2]: preset for preset in PRESETS.values()}
+_OTHER_SERVER = Preset("openai")
+
+# These refuse `max_tokens` wherever they are hosted, and some servers know nothing else.
+_OPENAI_REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
+
+
+class OpenAICompatible(HTTPModel):
+    """A model behind `/chat/completions`: OpenAI's, a preset vendor's, or any at `base_url`.
+
+    `provider` is a preset's name, or else your own value for `gen_ai.provider.name`.
+    A key from the environment is never sent to a `base_url` that is not its vendor's.
+    """
+
+    format = "chat"
+
+    def __init__(
+        self, model: str, *, provider: str | None = None, **options: Unpack[HTTPOptions]
+    ) -> None:
+        super().__init__(model, **options)
+        host = _BY_ORIGIN.get(urlsplit(self._base_url)[:2]) if self._base_url else None
+        if provider in _BY_NAME:
+            preset = _BY_NAME[provider]
+        elif self._base_url:
+            preset = host or _OTHER_SERVER
+            preset = attrs.evolve(preset, provider=provider) if provider else preset
+        elif provider:
+            raise ConfigurationError(
+                f"There is no preset {provider!r}: pass base_url=, or use one of "
+                f"{', '.join(PRESETS)}."
+            )
+        else:
+            preset = PRESETS["openai-chat"]
+        self._preset = preset
+        self.provider = preset.provider
+        self.legal_id = preset.legal_id
+        self.default_url = preset.url if preset.needs_key else ""
+        if not self._base_url or (host and host.url == preset.url):
+            self.key_variables = (f"{preset.variables}_API_KEY",)
+            self.url_variables = (f"{preset.variables}_BASE_URL",)
+        if self.provider == "openai":
+            self.span_attributes = {"openai.api.type": "chat_completions"}
+
+    @property
+    def base_url(self) -> str:
+        url = super().base_url or self._preset.url
+        whole = self._base_url or url.endswith("/v1")
+        return url if whole else url + self._preset.url_suffix
+
+    def path(self, stream: bool) -> str:
+        return "/chat/completions"
+
+    def auth_headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    def encode_tools(self, tools: Toolset) -> list[Json]:
+        functions: list[Json] = [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.parameters,
+                },
+            }
+            for tool in tools.loaded
+        ]
+        hosted = [tool.definitions.get(self.format) for tool in tools.hosted]
+        return functions + [dict(definition) for definition in hosted if definition]
+
+    def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
+        if message.role == "assistant":
+            return self._assistant(message)
+        if message.role == "tool":
+            return self._results([part for part in message.parts if type(part) is ToolResult])
+        if len(message.parts) == 1 and type(message.parts[0]) is Text:
+            return [{"role": "user", "content": message.parts[0].text}]
+        return [self._user(message.parts)]
+
+    def _user(self, parts: Iterable[object]) -> Json:
+        content = [
+            self._attachment(p) if isinstance(p, Attachment) else {"type": "text", "text": p.text}
+            for p in parts
+            if isinstance(p, (Text, Attachment))
+        ]
+        return {"role": "user", "content": content}
+
+    def _attachment(self, file: Attachment) -> Json:
+        url = (
+            file.url
+            or f"data:{file.media_type};base64,{base64.b64encode(file.data or b'').decode()}"
+        )
+        if file.is_image:
+            return {"type": "image_url", "image_url": {"url": url}}
+        if self._preset.pdf == "document_url":
+            return {"type": "document_url", "document_url": url}
+        if file.url and self._preset.pdf == "data":
+            raise ConfigurationError(
+                f"{self.provider}:{self.model} cannot fetch a PDF over Chat Completions: "
+                "attach its bytes, with Attachment.from_path or data=."
+            )
+        return {"type": "file", "file": {"filename": file.name or "document.pdf", "file_data": url}}
+
+    def _results(self, results: list[ToolResult]) -> list[Json]:
+        items: list[Json] = []
+        files: list[Text | Attachment] = []
+        for result in results:
+            content = result.content
+            if result.attachments:  # A tool message holds only text, so a user message follows.
+                content = content or "The result is attached to the next message."
+                files += [Text(f"Attached by tool call {result.call_id}:"), *result.attachments]
+            items.append({"role": "tool", "tool_call_id": result.call_id, "content": content})
+        return [*items, self._user(files)] if files else items
+
+    def _assistant(self, message: Message) -> list[Json]:
+        item: Json = {"role": "assistant", "content": None}
+        text, calls = "", []
+        for part in message.parts:
+            if type(part) is Text:
+                text += part.text
+            elif type(part) is ToolCall:
+                calls.append(_call(part))
+            elif type(part) is Reasoning or type(part) is Opaque:
+                item.update(part.native or ())
+        if text:  # Mistral keeps its thinking in `content`, ahead of the text.
+            thinking = item["content"]
+            item["content"] = [*thinking, {"type": "text", "text": text}] if thinking else text
+        if calls:
+            item["tool_calls"] = calls
+            if self._preset.calls_need_reasoning:
+                item.setdefault("reasoning_content", "")
+        return [item] if text or calls else []
+
+    def join(self, last: Json, item: Json) -> list[Json] | None:
+        roles = last["role"], item["role"]
+        if roles == ("user", "tool"):  # Attachments wait until every call has its result.
+            return [item, last]
+        if roles == ("tool", "user") and not self._preset.user_may_follow_tool:
+            return [last, {"role": "assistant", "content": "OK"}, item]
+        return None
+
+    def encode_request(
+        self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
+    ) -> Json:
+        preset, instructions = self._preset, request.instructions
+        body: Json = {"model": self.model, "messages": items, **self._settings(request.settings)}
+        if tools is not None:
+            body["tools"] = tools
+            if choice := request.tool_choice:
+                modes = {"none": "none", "auto": "auto", "required": preset.required}
+                named = {"type": "function", "function": {"name": choice}}
+                body["tool_choice"] = modes.get(choice, named)
+        if output := request.output:
+            if preset.schemas == "always" or (preset.schemas == "without_tools" and tools is None):
+                strict = output.strict is not None
+                form = {"name": output.name, "schema": output.strict or output.schema}
+                body["response_format"] = {
+                    "type": "json_schema",
+                    "json_schema": {**form, "strict": strict},
+                }
+            else:
+                instructions = (
+                    f"{instructions or ''}\n\nGive your final answer as JSON alone, with no code "
+                    f"fence, that fits this JSON Schema: {codec.encode(output.schema).decode()}"
+                ).lstrip()
+                if tools is None:
+                    body["response_format"] = {"type": "json_object"}
+        if instructions:
+            body["messages"] = [{"role": "system", "content": instructions}, *items]
+        if request.deltas is not None:
+            body["stream"] = True
+            if preset.stream_options:
+                body["stream_options"] = {"include_usage": True}
+        return body
+
+    def _settings(self, settings: Settings) -> Json:
+        preset = self._preset
+        fields: Json = {}
+        if settings.max_tokens is not None:
+            renamed = not preset.url and _OPENAI_REASONING_MODEL.match(self.model)
+            fields["max_completion_tokens" if renamed else preset.max_tokens] = settings.max_tokens
+        if settings.temperature is not None:
+            fields["temperature"] = settings.temperature
+        if effort := settings.reasoning_effort:
+            if preset.reasoning == "object":
+                fields["reasoning"] = {"effort": effort}
+            elif preset.reasoning == "thinking" and effort == "none":
+                fields["thinking"] = {"type": "disabled"}
+            else:
+                fields["reasoning_effort"] = effort
+        if settings.prompt_caching and preset.cache_control:
+            fields["cache_control"] = {"type": "ephemeral"}
+        return fields
+
+    def decode(self, body: Any) -> ModelResponse:
+        return ChatDecoder(self).whole(body)
+
+    def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
+        return ChatDecoder(self, deltas)
+
+
+def _call(call: ToolCall) -> Json:
+    native = call.native or {}
+    arguments = native.get("arguments") or codec.encode(call.arguments).decode()
+    function = {"name": call.name, "arguments": arguments}
+    item = {"id": call.id, "type": "function", "function": function}
+    if "extra_content" in native:
+        item["extra_content"] = native["extra_content"]
+    return item

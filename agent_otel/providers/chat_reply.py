@@ -1,0 +1,333 @@
+"""Reads a Chat Completions reply. A plain reply is read as a stream of one chunk."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import msgspec
+
+from agent_otel import codec
+from agent_otel.codec import Json
+from agent_otel.errors import ProviderError
+from agent_otel.messages import HostedCall, HostedResult, Opaque, Part, Reasoning, Text, ToolCall
+from agent_otel.model import Deltas
+from agent_otel.providers.base import HTTPModel, StreamDecoder, incomplete_stream, tool_call
+from agent_otel.providers.failures import error_from
+from agent_otel.results import NO_USAGE, ModelResponse, Usage
+
+_FINISH_REASONS = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "model_context_window_exceeded": "length",
+    "content_filter": "content_filter",
+    "sensitive": "content_filter",
+}
+_FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
+
+
+# A struct skips the fields that it does not name. Its values are `Any` because servers differ.
+class _Delta(msgspec.Struct, gc=False):
+    content: Any = None
+    tool_calls: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    refusal: Any = None
+    extra_content: Any = None
+    executed_tools: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: Any = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    finish_reason: Any = None
+    error: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    service_tier: Any = None
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    x_groq: Any = None
+    error: Any = None
+    message: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+@attrs.define
+class _Call:
+    id: str | None
+    index: Any
+    name: str = ""
+    arguments: list[str] = attrs.Factory(list)
+    extra_content: Any = None
+
+
+class _Unheard:
+    def text(self, text: str, /) -> None: ...
+
+    def reasoning(self, text: str, /) -> None: ...
+
+    def tool_call(self) -> None: ...
+
+
+_UNHEARD = _Unheard()
+
+
+class ChatDecoder(StreamDecoder):
+    def __init__(self, model: HTTPModel, deltas: Deltas = _UNHEARD) -> None:
+        super().__init__(deltas)
+        self._model = model
+        self._named: _Chunk | None = None
+        self._answered = False
+        self._refused = False
+        self._finish_reason: str | None = None
+        self._usage: Json | None = None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field = ""
+        self._details: list[Json] = []
+        self._extra_content: Any = None
+        self._calls: list[_Call] = []
+        self._executed: dict[Any, Json] = {}
+
+    def whole(self, body: Any) -> ModelResponse:
+        self._take(msgspec.convert(body, _Chunk), whole=True)
+        self.finished = True
+        return self.response()
+
+    def event(self, data: bytes) -> None:
+        try:
+            chunk = _decode_chunk(data)
+        except ValueError:
+            if data.rstrip() == b"[DONE]":
+                self.finished = True
+                return
+            chunk = msgspec.convert(codec.decode(data), _Chunk)
+        self._take(chunk)
+
+    def _take(self, chunk: _Chunk, whole: bool = False) -> None:
+        if chunk.usage or chunk.x_groq:
+            self._usage = chunk.usage or chunk.x_groq.get("usage") or self._usage
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise self._failure(error_from({"error": chunk.error or chunk.message}))
+        if chunk.model or self._named is None:
+            self._named = chunk
+        for choice in chunk.choices or ():
+            if choice.index and not (whole and choice is (chunk.choices or ())[0]):
+                continue  # Only the first of several answers is the reply.
+            if delta := choice.message if whole else choice.delta:
+                self._answered = True
+                if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+                    self._take_reasoning(delta)
+                if content := delta.content:
+                    if type(content) is str:
+                        self._text.append(content)
+                        self.deltas.text(content)
+                    else:
+                        self._take_blocks(content)
+                if delta.tool_calls or delta.refusal or delta.extra_content or delta.executed_tools:
+                    self._take_rest(delta, whole)
+            if choice.finish_reason or choice.error:
+                self._finish(choice)
+
+    def _finish(self, choice: _Choice) -> None:
+        reason = choice.finish_reason
+        if choice.error:
+            raise self._failure(error_from({"error": choice.error}))
+        if reason in _FAILED:
+            raise self._failure(ProviderError("The server gave up on the reply.", code=reason))
+        self._finish_reason = _FINISH_REASONS.get(reason, self._finish_reason or "stop")
+        self._answered |= self._finish_reason != "stop"
+
+    def _failure(self, error: ProviderError) -> ProviderError:
+        error.billed = self.usage() if self._usage else None
+        return error
+
+    def _say(self, text: str) -> None:
+        self._text.append(text)
+        self.deltas.text(text)
+
+    def _think(self, field: str, text: Any) -> None:
+        if text and isinstance(text, str):
+            self._reasoning_field = field
+            self._reasoning.append(text)
+            self.deltas.reasoning(text)
+
+    def _take_reasoning(self, delta: _Delta) -> None:
+        self._details += delta.reasoning_details or ()
+        if delta.reasoning_content:
+            self._think("reasoning_content", delta.reasoning_content)
+        elif delta.reasoning:
+            self._think("reasoning", delta.reasoning)
+        else:
+            for detail in delta.reasoning_details:
+                self._think("", detail.get("text") or detail.get("summary"))
+
+    def _take_blocks(self, blocks: list[Json]) -> None:
+        for block in blocks:
+            if thinking := block.get("thinking"):
+                for piece in thinking if isinstance(thinking, list) else [{"text": thinking}]:
+                    self._think("content", piece.get("text"))
+            elif block.get("text"):
+                self._say(block["text"])
+
+    def _take_rest(self, delta: _Delta, whole: bool) -> None:
+        for piece in delta.tool_calls or ():
+            self._take_call(piece, whole)
+        if delta.refusal:
+            self._refused = True
+            self._say(delta.refusal)
+        self._extra_content = delta.extra_content or self._extra_content
+        for executed in delta.executed_tools or ():  # Groq sends each again with its output.
+            self._executed[executed.get("index")] = executed
+
+    def _take_call(self, piece: Json, whole: bool) -> None:
+        function = piece.get("function") or {}
+        name, arguments = function.get("name"), function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else codec.encode(arguments).decode()
+        call_id, index = str(piece.get("id") or ""), piece.get("index")
+        call = None if whole else self._open_call(call_id, index, name, arguments)
+        if call is None:
+            self._calls.append(call := _Call(call_id, index))
+        call.id = call.id or call_id
+        if name and name != call.name:  # Some servers repeat the name, and some split it.
+            call.name += name
+        call.arguments.append(arguments)
+        call.extra_content = piece.get("extra_content") or call.extra_content
+        self.deltas.tool_call()
+
+    def _open_call(self, call_id: str, index: Any, name: Any, arguments: str) -> _Call | None:
+        """The call that a fragment continues, or None if it starts one."""
+        for call in reversed(self._calls):
+            same_place = index is None or call.index is None or index == call.index
+            if same_place and (not call_id or call.id == call_id or not (call.id or name)):
+                # With no ids, only a name and a second whole object show a second call.
+                second = not call_id and name and arguments.startswith("{") and _is_whole(call)
+                return None if second else call
+        return self._calls[-1] if self._calls and not (call_id or name) else None
+
+    def usage(self) -> Usage:
+        return _usage(self._usage) if self._usage else NO_USAGE
+
+    def response(self) -> ModelResponse:
+        if not (self.finished or self._finish_reason):
+            raise incomplete_stream()
+        if not self._answered or self._named is None:
+            raise ValueError("it has no message")
+        return self._model.reply(
+            self._parts(),
+            self.usage(),
+            "content_filter" if self._refused else self._finish_reason or "stop",
+            id=_label(self._named.id),
+            model=_label(self._named.model),
+            service_tier=_label(self._named.service_tier),
+        )
+
+    def _parts(self) -> Iterator[Part]:
+        """The reply's parts. A `native` holds fields of the message or call to send back."""
+        if self._reasoning or self._details:
+            yield self._reasoning_part()
+        if self._extra_content:
+            yield Opaque({"extra_content": self._extra_content})
+        for executed in self._executed.values():
+            call = tool_call(None, executed.get("type") or "tool", executed.get("arguments"))
+            yield HostedCall(call.id, call.name, call.arguments)
+            yield HostedResult(call.id)
+        if self._text:
+            yield Text(codec.clean("".join(self._text)))
+        ids = set()
+        for pieces in self._calls:
+            if pieces.name:
+                yield _tool_call(pieces, None if pieces.id in ids else pieces.id)
+                ids.add(pieces.id)
+            elif any(pieces.arguments):
+                raise ValueError("a tool call has no name")
+
+    def _reasoning_part(self) -> Reasoning:
+        text = codec.clean("".join(self._reasoning))
+        native: Json = {}
+        if self._reasoning_field == "content":
+            thinking = [{"type": "text", "text": text}]
+            native["content"] = [{"type": "thinking", "thinking": thinking}]
+        elif self._reasoning_field:
+            native[self._reasoning_field] = text
+        if self._details:
+            native["reasoning_details"] = list(_joined(self._details))
+        return Reasoning(text, native=native)
+
+
+def _label(value: Any) -> str | None:
+    return str(value) if value else None
+
+
+def _is_whole(call: _Call) -> bool:
+    text = "".join(call.arguments)
+    return bool(text) and tool_call("-", "", text).malformed is None
+
+
+def _tool_call(pieces: _Call, call_id: str | None) -> ToolCall:
+    text = codec.clean("".join(pieces.arguments))
+    native = {"extra_content": pieces.extra_content} if pieces.extra_content else {}
+    call = tool_call(call_id, pieces.name, text, native)
+    if call.arguments:  # Servers parse the history too, so anything else goes back as `{}`.
+        native["arguments"] = text
+    return call
+
+
+def _joined(details: list[Json]) -> Iterator[Json]:
+    """OpenRouter's reasoning blocks, whole again: a signature covers all of a block's text."""
+    for (kind, _), group in itertools.groupby(details, lambda d: (d.get("type"), d.get("index"))):
+        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(kind))
+        if field is None:
+            yield from group
+            continue
+        block: Json = {}
+        texts: list[str] = []
+        for piece in group:
+            if (
+                block.get("signature")
+                and piece.get("signature") != block["signature"]
+                and piece.get(field)
+            ):
+                yield {**block, field: "".join(texts)}
+                block, texts = {}, []
+            block.update({key: value for key, value in piece.items() if value or key not in block})
+            texts.append(piece.get(field) or "")
+        yield {**block, field: "".join(texts)}
+
+
+def _count(*values: Any) -> int | None:
+    for value in values:
+        if type(value) is int or type(value) is float:
+            return int(value)
+    return None
+
+
+def _usage(raw: Json) -> Usage:
+    prompt = raw.get("prompt_tokens_details") or {}
+    sent, written = _count(raw.get("prompt_tokens")), _count(raw.get("completion_tokens"))
+    thought = (raw.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    reasoning = _count(thought, raw.get("reasoning_tokens"))
+    if sent is not None and written is not None:
+        # Gemini and xAI count reasoning in the total only.
+        unlisted = (_count(raw.get("total_tokens")) or 0) - sent - written
+        if unlisted > 0:
+            written, reasoning = written + unlisted, reasoning or unlisted
+    cached = _count(
+        prompt.get("cached_tokens"),
+        raw.get("prompt_cache_hit_tokens"),
+        raw.get("num_cached_tokens"),
+        raw.get("cached_tokens"),
+    )
+    return Usage(sent, written, cached, _count(prompt.get("cache_write_tokens")), reasoning)
