@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import base64
+import functools
 import os
-import re
-from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import msgspec
 
 from agent_otel import codec
@@ -27,17 +27,15 @@ from agent_otel.messages import (
     ToolResult,
 )
 from agent_otel.model import Deltas, ModelRequest, Toolset
+from agent_otel.providers import claude
 from agent_otel.providers.base import HTTPModel, StreamDecoder, incomplete_stream, tool_call
 from agent_otel.providers.failures import error_from
+from agent_otel.providers.history import disown_abandoned
 from agent_otel.results import ModelResponse, Usage
+from agent_otel.tools.output import OutputSchema
 from agent_otel.tools.tool import Tool
 
-# The API requires a limit. With the largest budget this is 32,000, which every Claude 4 allows.
-_ANSWER_TOKENS = 16_000
-_THINKING_TOKENS = {"low": 2_000, "medium": 8_000, "high": 16_000}
-_LEAST_BUDGET = 1_024
-_BEFORE_ADAPTIVE = re.compile(r"claude-3|claude-[a-z]+-4(?![-.]([6-9]|\d\d)(?!\d))")
-
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _FINISH_REASONS = {
     "max_tokens": "length",
@@ -67,6 +65,7 @@ class Anthropic(HTTPModel):
         super().__init__(model, **common)
         self.version = version
         self.supports_tool_search = self.defers_tools = tool_search
+        self._generation = claude.Generation(model)
         # Kept apart from the other options, since some requests must go without it.
         self._thinking = self.options.pop("thinking") if self.options.get("thinking") else None
 
@@ -78,7 +77,24 @@ class Anthropic(HTTPModel):
         return {"authorization": f"Bearer {key}"} if is_token else {"x-api-key": key}
 
     def request_headers(self) -> dict[str, str]:
-        return {**super().request_headers(), "anthropic-version": self.version}
+        beta = {"anthropic-beta": _BINDING_BETA} if self._drops_stale_thinking else {}
+        return {**super().request_headers(), "anthropic-version": self.version, **beta}
+
+    @functools.cached_property
+    def _drops_stale_thinking(self) -> bool:
+        """Whether to have the API skip thinking that new instructions or tools made invalid.
+
+        Otherwise the newest models refuse that history for good. It takes a beta header, which
+        a gateway may not pass on and the user's own replaces.
+        """
+        betas = [value for name, value in self._headers.items() if name.lower() == "anthropic-beta"]
+        arrives = self.base_url == self.default_url and all(_BINDING_BETA in b for b in betas)
+        return self._generation.binds_thinking and arrives
+
+    def body(self, request: ModelRequest) -> bytes:
+        messages = disown_abandoned(request.messages, self.source, request.tools)
+        changed = messages is not request.messages
+        return super().body(attrs.evolve(request, messages=messages) if changed else request)
 
     def encode_tools(self, tools: Toolset) -> list[Json]:
         entries = [_definition(tool) for tool in tools.loaded]
@@ -123,36 +139,47 @@ class Anthropic(HTTPModel):
         if request.settings.prompt_caching:
             body["cache_control"] = {"type": "ephemeral"}  # The API moves it along the history.
         if request.output:
-            body["output_config"] = {
-                "format": {"type": "json_schema", "schema": request.output.schema}
-            }
+            self._add_output(body, request.output, request.cache)
         self._add_settings(body, request)
         return body
 
+    def _add_output(self, body: Json, output: OutputSchema, cache: dict[object, Any]) -> None:
+        key = (self.format, output)
+        if key not in cache:
+            cache[key] = claude.output_schema(output.schema)
+        if cache[key] and self._generation.takes_schema:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": cache[key]}}
+        else:
+            schema = codec.encode(output.schema).decode()
+            ask = f"Give your final answer as bare JSON that fits this JSON Schema: {schema}"
+            body["system"] = f"{body.get('system', '')}\n\n{ask}".lstrip()
+
     def _add_settings(self, body: Json, request: ModelRequest) -> None:
-        settings = request.settings
+        settings, generation = request.settings, self._generation
         effort = settings.reasoning_effort
-        thinking: Mapping[str, Any] = self._thinking or {}
-        budget = thinking.get("budget_tokens") or _THINKING_TOKENS.get(effort or "", 0)
-        limit = self.options.get("max_tokens") or settings.max_tokens or _ANSWER_TOKENS + budget
+        own = self._thinking or {}
+        room = own.get("budget_tokens") or claude.THINKING_TOKENS.get(effort or "", 0)
+        limit = self.options.get("max_tokens") or settings.max_tokens or claude.ANSWER_TOKENS + room
         body["max_tokens"] = limit
-        if effort and not thinking:
-            if effort == "none":
-                thinking = {"type": "disabled"}
-            elif not _BEFORE_ADAPTIVE.search(self.model):
-                thinking = {"type": "adaptive"}
-                body.setdefault("output_config", {})["effort"] = effort
-            elif limit > _LEAST_BUDGET:
-                budget = max(_LEAST_BUDGET, min(budget, limit // 2))
-                thinking = {"type": "enabled", "budget_tokens": budget}
-        thinks = thinking.get("type") in ("enabled", "adaptive")
+        if level := generation.effort(effort):
+            body.setdefault("output_config", {})["effort"] = level
+
+        thinking = own or generation.thinking(effort, limit) or {}
+        kind = thinking.get("type")
         forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-        budgeted = thinking.get("type") == "enabled"
-        if thinks and (forced or (budgeted and not self._turn_has_thinking(request))):
-            thinks = False
-        elif thinking:
+        if (kind == "adaptive" and forced) or (
+            kind == "enabled" and (forced or not self._turn_has_thinking(request))
+        ):
+            thinking, kind = {}, None
+        if self._drops_stale_thinking and kind in (None, "adaptive"):
+            binding = {"prefix_mismatch_behavior": "drop_block"}
+            thinking = {"type": "adaptive", "block_binding": binding, **thinking}
+        if thinking:
             body["thinking"] = thinking
-        if settings.temperature is not None and not thinks:
+
+        # Thinking, newer models and newer versions of the API all refuse a temperature.
+        samples = generation.takes_temperature and self.version < "2026-10-21"
+        if settings.temperature is not None and samples and kind in (None, "disabled"):
             body["temperature"] = settings.temperature
 
     def _turn_has_thinking(self, request: ModelRequest) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -23,6 +24,8 @@ from agent_otel.messages import (
 )
 from agent_otel.model import Toolset
 
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
 
 class Translator:
     """Takes a history's messages in order, and gives those to send in their place.
@@ -32,8 +35,9 @@ class Translator:
     - A message with a `source` is the endpoint's own, `native` data and all.
     - Any other assistant message has only non-blank `Text`, then `ToolCall`s, with no `native`.
     - A hosted search that cannot be replayed as it came is a `SEARCH_TOOL` call and its result.
-    - Call ids are legal, foreign ones are unique, and results carry their calls' ids.
+    - Call ids are unique, foreign ids and names are legal, and results carry their calls' ids.
     - `tools_found` names only tools that are deferred now, and is None if there are none.
+    - The text of another model's paused turn never comes last, where it would be continued.
     """
 
     def __init__(self, source: str, legal_id: re.Pattern[str], tools: Toolset) -> None:
@@ -41,72 +45,140 @@ class Translator:
         self._legal_id = legal_id
         self._tools = tools
         self._used: set[str] = set()
-        self._renamed: dict[str, str] = {}
-        self._searches: dict[str, HostedCall] = {}
+        self._unanswered: dict[str, list[ToolCall]] = {}  # As sent, under their first ids.
+        self._in_flight: set[str] = set()
+        self._queries: dict[str, str] = {}
+        self._held: Message | None = None
 
     def translate(self, message: Message) -> Iterator[Message]:
+        if self._held:
+            yield self._held
+            self._held = None
         if message.role == "user":
+            self._in_flight = set()
             yield message
         elif message.role == "tool":
             if results := [self._result(p) for p in message.parts if type(p) is ToolResult]:
                 yield Message("tool", results)
-        elif message.source == self._source and self._replayable(message):
-            self._renamed.clear()
-            self._used.update([call.id for call in message.tool_calls])
-            self._searches.update(_searches(message))
-            if message.parts:
-                yield message
         else:
-            yield from self._foreign(message)
-
-    def _replayable(self, message: Message) -> bool:
-        """A provider refuses its own search once the search, or a tool it found, is gone."""
-        deferred = self._tools.deferred
-        return all(
-            deferred and all(name in deferred for name in part.tools_found)
-            for part in message.parts
-            if type(part) is HostedResult and part.tools_found is not None
-        )
+            self._unanswered.clear()
+            for part in message.parts:
+                if type(part) is HostedCall and part.name == HOSTED_SEARCH:
+                    self._queries[part.id] = search_query(part.arguments)
+            in_flight = _after_replay(message, self._source, self._tools, self._in_flight)
+            self._in_flight = in_flight or set()
+            if in_flight is None:
+                yield from self._foreign(message)
+            elif message.parts:
+                parts = [self._own(p) if type(p) is ToolCall else p for p in message.parts]
+                yield Message("assistant", parts, message.source)
 
     def _foreign(self, message: Message) -> Iterator[Message]:
-        self._renamed.clear()
-        self._searches.update(_searches(message))
         texts: list[Part] = []
         calls: list[Part] = []
-        for part in message.parts:
-            if type(part) is Text and part.text.strip():
-                texts.append(Text(part.text))
-            elif type(part) is ToolCall:
-                calls.append(ToolCall(self._claim(part.id), part.name, part.arguments))
-            elif type(part) is HostedResult and part.call_id in self._searches:
-                query = search_query(self._searches[part.call_id].arguments)
-                call = ToolCall(self._claim(part.call_id), SEARCH_TOOL, {"query": query})
-                yield Message("assistant", [*texts, call])
-                yield Message("tool", [self._result(_search_result(part))])
-                texts = []
-        if texts or calls:
+        for is_text, run in itertools.groupby(message.parts, lambda part: type(part) is Text):
+            if is_text:  # Citations split one text into many parts.
+                text = "".join([part.text for part in run if type(part) is Text])
+                texts += [Text(text)] if text.strip() else []
+                continue
+            for part in run:
+                if type(part) is ToolCall:
+                    calls.append(self._adopt(part))
+                elif type(part) is HostedResult and part.tools_found is not None:
+                    query = {"query": self._queries.get(part.call_id, "")}
+                    call = self._adopt(ToolCall(part.call_id, SEARCH_TOOL, query))
+                    yield Message("assistant", [*texts, call])
+                    yield Message("tool", [self._result(_search_result(part))])
+                    texts = []
+        if texts and not calls and any(type(part) is HostedCall for part in message.parts):
+            self._held = Message("assistant", texts)  # Until something follows: it may be paused.
+        elif texts or calls:
             yield Message("assistant", texts + calls)
 
-    def _claim(self, original: str) -> str:
+    def _own(self, call: ToolCall) -> ToolCall:
+        sent = attrs.evolve(call, id=self._free_id(call.id)) if call.id in self._used else call
+        return self._expect_result(call.id, sent)
+
+    def _adopt(self, call: ToolCall) -> ToolCall:
+        # Models invent names, such as multi_tool_use.parallel, that other providers refuse.
+        name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unknown"
+        return self._expect_result(call.id, ToolCall(self._free_id(call.id), name, call.arguments))
+
+    def _free_id(self, chosen: str) -> str:
         # A hash, not a random id: each return to a provider must rebuild the same prefix.
-        chosen = original
         while chosen in self._used or not self._legal_id.fullmatch(chosen):
             seed = f"{chosen}{len(self._used)}".encode(errors="replace")
             chosen = hashlib.sha256(seed).hexdigest()[:9]
-        self._used.add(chosen)
-        self._renamed[original] = chosen
         return chosen
 
+    def _expect_result(self, first_id: str, sent: ToolCall) -> ToolCall:
+        self._used.add(sent.id)
+        self._unanswered.setdefault(first_id, []).append(sent)
+        return sent
+
     def _result(self, result: ToolResult) -> ToolResult:
-        call_id = self._renamed.get(result.call_id, result.call_id)
-        if call_id == result.call_id and result.tools_found is None:
+        if calls := self._unanswered.get(result.call_id):
+            call = calls.pop(0)
+            if call.id != result.call_id or call.name != result.name:
+                result = attrs.evolve(result, call_id=call.id, name=call.name)
+        if result.tools_found is None:
             return result
-        found = tuple(name for name in result.tools_found or () if name in self._tools.deferred)
-        return attrs.evolve(result, call_id=call_id, tools_found=found or None)
+        found = tuple(name for name in result.tools_found if name in self._tools.deferred)
+        return attrs.evolve(result, tools_found=found or None)
 
 
-def _searches(message: Message) -> dict[str, HostedCall]:
-    return {p.id: p for p in message.parts if type(p) is HostedCall and p.name == HOSTED_SEARCH}
+def disown_abandoned(
+    messages: tuple[Message, ...], source: str, tools: Toolset
+) -> tuple[Message, ...]:
+    """The history with no `source` on those of the endpoint's replies that it would refuse.
+
+    A hosted call can get its result a reply later. If a user or another model speaks first, the
+    result never comes. `Translator` cannot know that in time, since it does not look ahead.
+    """
+    refused: list[int] = []
+    waiting: list[int] = []
+    in_flight: set[str] = set()
+    for index, message in enumerate(messages):
+        if message.role == "tool":
+            continue
+        after = _after_replay(message, source, tools, in_flight)
+        in_flight = after or set()
+        if after:
+            waiting.append(index)
+            continue
+        if after is None:
+            refused += [*waiting, index] if message.source == source else waiting
+        waiting.clear()
+    if not refused:
+        return messages
+    changed = list(messages)
+    for index in refused:
+        changed[index] = Message("assistant", messages[index].parts)
+    return tuple(changed)
+
+
+def _after_replay(
+    message: Message, source: str, tools: Toolset, in_flight: set[str]
+) -> set[str] | None:
+    """The hosted calls in flight after a message, or None if it cannot go back as it came.
+
+    A provider refuses a result without its call, and its own search once the search, or a tool
+    that it found, is gone.
+    """
+    if message.source != source:
+        return None
+    after = set(in_flight)
+    for part in message.parts:
+        if type(part) is HostedCall:
+            if part.name == HOSTED_SEARCH and not tools.deferred:
+                return None
+            after.add(part.id)
+        elif type(part) is HostedResult:
+            gone = any(name not in tools.deferred for name in part.tools_found or ())
+            if gone or part.call_id not in after:
+                return None
+            after.remove(part.call_id)
+    return after
 
 
 def _search_result(result: HostedResult) -> ToolResult:

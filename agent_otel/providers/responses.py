@@ -43,16 +43,15 @@ class _Responses(HTTPModel):
 
     def encode_tools(self, tools: Toolset) -> list[Json]:
         entries = [_function(tool) for tool in tools.loaded]
-        entries += [
-            dict(t.definitions["openai"]) for t in tools.hosted if "openai" in t.definitions
-        ]
+        hosted = [tool.definitions.get(self.format) for tool in tools.hosted]
+        entries += [dict(definition) for definition in hosted if definition]
         if search := tools.search:
             entry: Json = {"type": "tool_search"}
             if search.mode == "local":
                 entry["execution"] = "client"
                 entry["description"] = search.tool.description
                 entry["parameters"] = search.tool.parameters
-            entries.append({**entry, **search.provider_options.get("openai", {})})
+            entries.append({**entry, **search.provider_options.get(self.format, {})})
         return entries + [_deferred(tool) for tool in tools.deferred.values()]
 
     def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
