@@ -20,15 +20,13 @@ HOSTED_SEARCH = "tool_search"
 """The name of a `HostedCall` that is the provider's own tool search."""
 
 
-def _native() -> Any:
-    """The provider's own JSON for a part, which only the message's `source` ever gets back."""
-    return attrs.field(default=None, kw_only=True, repr=False)
+# A part's `native` is the provider's own JSON for it. Only the message's `source` gets it back.
 
 
 @attrs.frozen
 class Text:
     text: str
-    native: Any = _native()
+    native: Any = attrs.field(default=None, kw_only=True, repr=False)
 
 
 @attrs.frozen
@@ -36,7 +34,7 @@ class Reasoning:
     """A model's thinking. `text` is empty when the provider keeps it encrypted."""
 
     text: str
-    native: Any = _native()
+    native: Any = attrs.field(default=None, kw_only=True, repr=False)
 
 
 @attrs.frozen
@@ -85,7 +83,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any] = attrs.Factory(dict)
     malformed: str | None = attrs.field(default=None, kw_only=True)
-    native: Any = _native()
+    native: Any = attrs.field(default=None, kw_only=True, repr=False)
 
 
 @attrs.frozen
@@ -107,7 +105,7 @@ class HostedCall:
     id: str
     name: str
     arguments: dict[str, Any] = attrs.Factory(dict)
-    native: Any = _native()
+    native: Any = attrs.field(default=None, kw_only=True, repr=False)
 
 
 @attrs.frozen
@@ -117,7 +115,7 @@ class HostedResult:
     call_id: str
     error: str | None = None
     tools_found: tuple[str, ...] | None = None
-    native: Any = _native()
+    native: Any = attrs.field(default=None, kw_only=True, repr=False)
 
 
 @attrs.frozen

@@ -1,0 +1,89 @@
+"""Remembers outages between runs: one circuit breaker for each endpoint, key and model."""
+
+from __future__ import annotations
+
+import os
+import threading
+from time import monotonic
+
+import attrs
+
+from agent_otel.model import Model
+
+_MAX_REMEMBERED = 10_000
+
+
+@attrs.define
+class _Outage:
+    model: Model  # Held, so that its id is never reused while it is a key.
+    failures: int = 0
+    open_until: float | None = None
+    probe: object = None
+
+
+# Only models whose last call failed are here, so a healthy call takes no lock.
+_outages: dict[object, _Outage] = {}
+_lock = threading.Lock()
+
+
+def _key(model: Model) -> object:
+    return getattr(model, "source", None) or id(model)
+
+
+def _available(outage: _Outage) -> bool:
+    return outage.open_until is None or (outage.probe is None and monotonic() >= outage.open_until)
+
+
+def available(model: Model) -> bool:
+    outage = _outages.get(_key(model))
+    return outage is None or _available(outage)
+
+
+def admit(model: Model, caller: object) -> bool:
+    """Whether to try `model`. After a cooldown, one caller is let in until it calls `release`."""
+    if not _outages or (outage := _outages.get(_key(model))) is None:
+        return True
+    with _lock:
+        admitted = _available(outage)
+        if admitted and outage.open_until is not None:
+            outage.probe = caller
+        return admitted
+
+
+def release(model: Model, caller: object) -> None:
+    if _outages and (outage := _outages.get(_key(model))) and outage.probe is caller:
+        outage.probe = None
+
+
+def succeeded(model: Model) -> None:
+    if _outages:
+        with _lock:
+            _outages.pop(_key(model), None)
+
+
+def failed(model: Model, threshold: int, cooldown: float) -> None:
+    with _lock:
+        outage = _outages.setdefault(_key(model), _Outage(model))
+        outage.failures += 1
+        if outage.failures >= threshold:
+            outage.open_until = monotonic() + cooldown
+        if len(_outages) > _MAX_REMEMBERED:
+            del _outages[next(iter(_outages))]
+
+
+def states() -> dict[tuple[str, str], int]:
+    """1 for each provider and model that has an open breaker."""
+    with _lock:
+        tripped = [outage.model for outage in _outages.values() if outage.open_until is not None]
+    return {(model.provider, model.model): 1 for model in tripped}
+
+
+def reset() -> None:
+    """Forget every outage."""
+    global _lock
+    _lock = threading.Lock()
+    _outages.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=reset)

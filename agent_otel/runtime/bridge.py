@@ -1,0 +1,144 @@
+"""Runs the async loop for sync callers.
+
+Each caller borrows a thread with an event loop of its own, so one blocked loop holds up no other
+caller. The loops are kept, and with them their open connections.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+from agent_otel.runtime import threads
+
+_T = TypeVar("_T")
+_MAX_IDLE = 64
+
+
+class _Host:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stop = self.loop.create_future()
+        self.thread = threading.Thread(target=self._serve, name="agent_otel loop", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.get_loop().run_until_complete(self._stop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(threads.resolve, self._stop)
+
+
+_idle: list[_Host] = []
+_inherited: list[_Host] = []
+
+
+class Job(Generic[_T]):
+    """A coroutine that runs as a task of `loop`, with the context of the job's creator."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        start: Callable[[], Coroutine[Any, Any, _T]],
+        on_done: Callable[[], None],
+    ) -> None:
+        self._loop = loop
+        self._on_done = on_done
+        self._error: BaseException | None = asyncio.CancelledError()
+        self._task: asyncio.Task[None] | None = None
+        self._call(self._begin, start)
+
+    def cancel(self) -> None:
+        # Two hops, so that the task has taken its first step and can end its run properly.
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._call(self._loop.call_soon, lambda: self._task and self._task.cancel())
+
+    def result(self) -> _T:
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _call(self, callback: Callable[..., object], argument: object) -> None:
+        here = asyncio._get_running_loop() is self._loop
+        (self._loop.call_soon if here else self._loop.call_soon_threadsafe)(callback, argument)
+
+    def _begin(self, start: Callable[[], Coroutine[Any, Any, _T]]) -> None:
+        self._task = self._loop.create_task(self._main(start))
+        _running.add(self._task)  # A loop holds its tasks only weakly.
+        self._task.add_done_callback(self._end)
+
+    async def _main(self, start: Callable[[], Coroutine[Any, Any, _T]]) -> None:
+        try:
+            self._value = await start()
+            self._error = None
+        except BaseException as error:  # Even SystemExit belongs to the caller, not to the loop.
+            self._error = error
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        _running.discard(task)
+        self._on_done()
+
+
+_running: set[asyncio.Task[None]] = set()
+
+
+def submit(start: Callable[[], Coroutine[Any, Any, _T]], on_done: Callable[[], None]) -> Job[_T]:
+    """Start a coroutine on a loop that this thread does not block."""
+    work = threads.current()
+    if work is not None and not work.left and asyncio._get_running_loop() is None:
+        # A sync tool's loop is waiting for it. Sharing it shares its HTTP clients, and lets the
+        # parent's cancellation reach the sub-agent.
+        job = Job(work.loop, start, on_done)
+        work.on_left.add(job.cancel)
+        return job
+
+    try:
+        host = _idle.pop()
+    except IndexError:
+        host = _Host()
+
+    def give_back() -> None:
+        if len(_idle) < _MAX_IDLE:
+            _idle.append(host)
+        else:
+            host.stop()
+        on_done()
+
+    return Job(host.loop, start, give_back)
+
+
+def run_sync(start: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+    done = threading.Event()
+    job = submit(start, done.set)
+    try:
+        done.wait()
+    except BaseException:  # Ctrl-C, or a worker's time limit.
+        job.cancel()
+        done.wait()
+        raise
+    return job.result()
+
+
+@atexit.register
+def _close() -> None:
+    hosts, _idle[:] = list(_idle), []
+    for host in hosts:
+        host.stop()
+    for host in hosts:
+        host.thread.join(1)
+
+
+def _forget() -> None:
+    # Kept, never closed: the loops' sockets and selectors are still the parent's.
+    _inherited.extend(_idle)
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,120 @@
+"""What a tree of runs has spent, and what it may."""
+
+from __future__ import annotations
+
+import threading
+from time import perf_counter
+
+import attrs
+
+from agent_otel.errors import BudgetExceeded, ConfigurationError
+from agent_otel.results import NO_USAGE, Spent, Usage
+
+MAX_DEPTH = 10
+"""How many levels of sub-agents may stand under a run."""
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    """Limits on a run together with all its sub-agents. `tokens` is input plus output."""
+
+    tokens: int | None = None
+    cost_usd: float | None = None
+    tool_calls: int | None = None
+    seconds: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, limit in attrs.asdict(self).items():
+            if limit is not None and not (isinstance(limit, (int, float)) and limit >= 0):
+                raise ConfigurationError(f"Budget {name} must be a number from 0, not {limit!r}.")
+
+
+class Ledger:
+    """One run's spending, which also counts towards each run above it."""
+
+    def __init__(self, budget: Budget | None, parent: Ledger | None) -> None:
+        self._line: list[Ledger] = [*parent._line, parent] if parent else []
+        self._lock: threading.Lock = parent._lock if parent else threading.Lock()
+        self._budget = budget
+        self.limited: bool = budget is not None or (parent is not None and parent.limited)
+        self._started = perf_counter()
+        self._usage = NO_USAGE
+        self._cost: float | None = None
+        self._tool_calls = 0
+        self._unmetered = self._unpriced = False
+
+    @property
+    def usage(self) -> Usage:
+        """Unknown as soon as one answer came without usage: a partial sum would be too low."""
+        return NO_USAGE if self._unmetered else self._usage
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self._unpriced else self._cost
+
+    def spent(self) -> Spent:
+        tokens = (self._usage.input_tokens or 0) + (self._usage.output_tokens or 0)
+        return Spent(tokens, self._cost, self._tool_calls, perf_counter() - self._started)
+
+    def add(self, usage: Usage, cost: float | None) -> None:
+        with self._lock:
+            for ledger in (*self._line, self):
+                ledger._usage += usage
+                ledger._unmetered |= usage.input_tokens is None and usage.output_tokens is None
+                if cost is None:
+                    ledger._unpriced = True
+                else:
+                    ledger._cost = (ledger._cost or 0.0) + cost
+
+    def add_tool_call(self) -> None:
+        """Count a call that is about to run, or refuse it."""
+        with self._lock:
+            self.check(tool_calls=1)
+            for ledger in (*self._line, self):
+                ledger._tool_calls += 1
+
+    def needs_prices(self) -> bool:
+        return self.limited and any(
+            ledger._budget and ledger._budget.cost_usd is not None for ledger in (*self._line, self)
+        )
+
+    def check_depth(self) -> None:
+        if len(self._line) > MAX_DEPTH:
+            raise BudgetExceeded(
+                f"Sub-agents are nested more than {MAX_DEPTH} deep: is an agent calling itself?",
+                limit="depth",
+                spent=self._line[0].spent(),
+            )
+
+    def check(self, *, tool_calls: int = 0, model_call: bool = False) -> None:
+        """Raise if a budget is passed, or would be by what is about to happen."""
+        if not self.limited:
+            return
+        for ledger in (*self._line, self):
+            if (budget := ledger._budget) is None:
+                continue
+            if (budget.tokens is not None and ledger._unmetered) or (
+                budget.cost_usd is not None and ledger._unpriced
+            ):
+                raise ConfigurationError(
+                    "The budget cannot be kept: a model's answer had no usage or no known price. "
+                    "Use a model that reports usage, or limit tool_calls or seconds."
+                )
+            spent = ledger.spent()
+            for name, used, needs_more in (
+                ("tokens", spent.tokens, model_call),
+                ("cost_usd", spent.cost_usd or 0.0, False),
+                ("tool_calls", spent.tool_calls + tool_calls, False),
+                ("seconds", spent.seconds, False),
+            ):
+                limit = getattr(budget, name)
+                if limit is not None and (used >= limit if needs_more else used > limit):
+                    raise ledger.exceeded(name)
+
+    def exceeded(self, name: str) -> BudgetExceeded:
+        spent = self.spent()
+        return BudgetExceeded(
+            f"The budget of {name}={getattr(self._budget, name)} is used up: {spent}.",
+            limit=name,
+            spent=spent,
+        )

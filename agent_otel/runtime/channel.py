@@ -1,0 +1,77 @@
+"""The queue between a streamed run and its consumer, which may be in different threads."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from agent_otel.events import Event
+from agent_otel.results import RunResult
+from agent_otel.runtime.threads import resolve
+
+
+def signal() -> tuple[asyncio.Future[None], Callable[[], None]]:
+    """A future, and a function that resolves it from any thread."""
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def wake() -> None:
+        if asyncio._get_running_loop() is loop:
+            resolve(future)
+        else:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(resolve, future)
+
+    return future, wake
+
+
+class Channel:
+    """Putting never waits. The run waits in `caught_up` before each thing that it cannot undo."""
+
+    def __init__(self) -> None:
+        self.events: collections.deque[Event] = collections.deque()
+        self.finished = False
+        self.abandoned = False
+        self.result: RunResult[Any] | None = None
+        """Set before `AgentPrompted` is put, so that its consumer can read it."""
+        self.on_finish: list[Callable[[], None]] = []
+        self._wake_consumer: Callable[[], None] | None = None
+        self._wake_run: Callable[[], None] | None = None
+
+    def put(self, event: Event) -> None:
+        self.events.append(event)
+        if self._wake_consumer:
+            self._wake()
+
+    def finish(self) -> None:
+        self.finished = True
+        self._wake()
+        for callback in self.on_finish:
+            callback()
+
+    def _wake(self) -> None:
+        if wake := self._wake_consumer:
+            self._wake_consumer = None
+            wake()
+
+    def want(self, wake: Callable[[], None]) -> bool:
+        """Ask for the next event. If this returns True, wait until `wake` is called."""
+        self._wake_consumer = wake
+        if self.events or self.finished:  # It came from another thread just now.
+            self._wake_consumer = None
+            return False
+        if self._wake_run:
+            self._wake_run()
+        return True
+
+    async def caught_up(self) -> None:
+        """Wait until the consumer has seen every event and asked for more."""
+        while True:
+            future, self._wake_run = signal()
+            if self._wake_consumer and not self.events:
+                break
+            await future
+        self._wake_run = None

@@ -1,0 +1,181 @@
+"""`RunContext`: a run's identity, and the way to its spans and events."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Unpack
+
+from typing_extensions import TypeVar
+
+from agent_otel.errors import ConfigurationError
+from agent_otel.messages import Message, Prompt
+from agent_otel.model import ModelRequest, Price
+from agent_otel.runtime.budget import Budget
+from agent_otel.runtime.chat import ChatScope
+from agent_otel.runtime.listeners import Listener, checked
+from agent_otel.runtime.run import Profile, Run, RunOptions, current
+from agent_otel.runtime.scopes import StepScope, ToolScope
+from agent_otel.telemetry.content import Redact
+from agent_otel.telemetry.spans import label
+from agent_otel.tools.tool import Injected, Tool
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+Deps = TypeVar("Deps", default=Any)
+
+
+class RunContext(Injected, Generic[Deps]):
+    """A run, as seen from one place in it. A tool gets it by annotating a parameter."""
+
+    __slots__ = ("_run", "_tool")
+
+    def __init__(self, run: Run, tool: ToolScope | None = None) -> None:
+        self._run = run
+        self._tool = tool
+
+    def __repr__(self) -> str:
+        return f"RunContext({self.agent_name!r}, invocation_id={self.invocation_id!r})"
+
+    @staticmethod
+    def current() -> RunContext[Any] | None:
+        """The innermost run around this code, if there is one."""
+        now = current.get()
+        return RunContext(*now) if now else None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def start(
+        name: str,
+        prompt: Prompt | None = None,
+        *,
+        budget: Budget | None = None,
+        listeners: Iterable[Listener] = (),
+        redact: Redact | None = None,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Iterator[RunContext[Any]]:
+        """Trace a loop of your own as a run."""
+        check_options(options, RunOptions.__optional_keys__)
+        profile = Profile(
+            name=checked_name(name),
+            budget=budget,
+            listeners=checked(listeners),
+            redact=redact,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+        )
+        with Run(profile, prompt, options) as run:
+            yield RunContext(run)
+
+    def step(self, *, final: bool = False) -> StepScope:
+        """One turn of the loop. Steps are numbered from 0."""
+        return StepScope(self._run, final)
+
+    def chat(
+        self,
+        provider: str,
+        model: str,
+        *,
+        messages: Iterable[Message] = (),
+        price: Price | None = None,
+    ) -> ChatScope:
+        """One model call. Call `record` on it with the answer."""
+        request = ModelRequest(tuple(messages))
+        return ChatScope(self._run, label(provider), label(model), request, price=price)
+
+    def tool(
+        self, name: str, arguments: Mapping[str, Any] | None = None, *, call_id: str | None = None
+    ) -> ToolScope:
+        """One tool call. Call `record` on it with the result."""
+        try:
+            described = Tool(name, "", {"type": "object"}, _run_by_the_caller)
+        except ConfigurationError:  # No provider accepts such a name, so the model made it up.
+            described = None
+        return ToolScope(self._run, name, arguments or {}, described, call_id)
+
+    @property
+    def agent_name(self) -> str:
+        return self._run.profile.name
+
+    @property
+    def invocation_id(self) -> str:
+        return self._run.id
+
+    @property
+    def conversation_id(self) -> str | None:
+        return self._run.conversation_id
+
+    @property
+    def tool_invocation_id(self) -> str | None:
+        """Our id for the tool call that is running."""
+        tool = self._call
+        return tool.id if tool else None
+
+    @property
+    def tool_call_id(self) -> str | None:
+        """The provider's id for that call."""
+        tool = self._call
+        return tool.call_id if tool else None
+
+    @property
+    def parent_invocation_id(self) -> str | None:
+        return self._run.parent.id if self._run.parent else None
+
+    @property
+    def parent_tool_invocation_id(self) -> str | None:
+        return self._run.parent_tool.id if self._run.parent_tool else None
+
+    @property
+    def deps(self) -> Deps:
+        """What the caller passed as `deps=`."""
+        deps: Deps = self._run.deps
+        return deps
+
+    @property
+    def cancelled(self) -> bool:
+        """Nobody waits for this work any more. A long sync tool should check it and stop."""
+        run, tool = self._run, self._call
+        if run.cancelled or (tool and tool.cancelled):
+            return True
+        return bool(run.parent_tool and RunContext(run.parent_tool.run, run.parent_tool).cancelled)
+
+    def origin(self) -> dict[str, str]:
+        """Strings to send through a queue, for `origin=` on a run that links back to here."""
+        return self._run.origin(self._call)
+
+    @property
+    def _call(self) -> ToolScope | None:
+        if self._tool is None and (now := current.get()) and now[0] is self._run:
+            return now[1]
+        return self._tool
+
+
+def _run_by_the_caller(**arguments: Any) -> None:
+    raise ConfigurationError("This Tool only describes a call that a hand-written loop made.")
+
+
+def checked_name(name: str) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise ConfigurationError(f"An agent's name is one line of text, not {name!r}.")
+    return name
+
+
+def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    for option in options.keys() - known:
+        raise TypeError(f"Unexpected keyword argument {option!r}: use any of {sorted(known)}.")
+    check_switch(options.get("capture_content"))
+    for option in ("attributes", "origin", "decisions"):
+        if (value := options.get(option)) is not None and not isinstance(value, Mapping):
+            raise ConfigurationError(f"{option} must be a dict, not {type(value).__name__}.")
+
+
+def check_switch(capture_content: object) -> None:
+    # The string "false", read from a setting, would turn capture on.
+    if capture_content is not None and not isinstance(capture_content, bool):
+        raise ConfigurationError(
+            f"capture_content is True, False or None, not {capture_content!r}."
+        )

@@ -1,0 +1,101 @@
+"""Everything around the loop: the run's span, middleware, the deadline and the store."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agent_otel import hooks
+from agent_otel.errors import ConfigurationError
+from agent_otel.messages import Message, Prompt
+from agent_otel.model import Model
+from agent_otel.results import RunResult
+from agent_otel.runtime.approvals import Decision
+from agent_otel.runtime.channel import Channel
+from agent_otel.runtime.chat import require_price
+from agent_otel.runtime.context import RunContext, check_options
+from agent_otel.runtime.loop import Loop
+from agent_otel.runtime.middleware import wrapped
+from agent_otel.runtime.plan import Plan
+from agent_otel.runtime.run import Run, RunOptions
+
+
+class AgentRunOptions(RunOptions, total=False):
+    history: Sequence[Message]
+    decisions: Mapping[str, Decision] | None
+
+
+def check(plan: Plan, prompt: Prompt | None, options: AgentRunOptions) -> None:
+    """Refuse bad arguments before a run starts."""
+    check_options(options, AgentRunOptions.__optional_keys__)
+    if prompt is not None and not isinstance(prompt, str):
+        Message.user(prompt)
+    if history := tuple(options.get("history") or ()):
+        options["history"] = history
+        if plan.store is not None:
+            raise ConfigurationError(
+                "This agent's conversation_store keeps its history: "
+                "pass conversation_id=, not history=."
+            )
+        if not all(type(message) is Message for message in history):
+            raise ConfigurationError(
+                "history takes Messages: use result.messages, load_messages(text), "
+                "or Message.user(...) and Message.assistant(...)."
+            )
+
+
+async def execute(
+    plan: Plan, prompt: Prompt | None, options: AgentRunOptions, channel: Channel | None = None
+) -> RunResult[Any]:
+    models = (hooks.models and hooks.models(plan)) or plan.models
+    only_model = models[0].model if len(models) == 1 else None
+    run = Run(plan.profile, prompt, options, only_model=only_model, channel=channel)
+    run.messages = tuple(options.get("history") or ())
+    layers = [layer.around_run for layer in plan.middleware]
+    converse = wrapped(
+        functools.partial(_converse, plan, models, run, options), layers, RunContext(run)
+    )
+    budget = plan.profile.budget
+    try:
+        with run:
+            if run.ledger.needs_prices():
+                for model in models:
+                    require_price(model.provider, model.model, getattr(model, "price", None))
+            if budget is None or budget.seconds is None:
+                run.result = await converse(prompt)
+            else:
+                try:
+                    async with asyncio.timeout(budget.seconds) as deadline:
+                        run.result = await converse(prompt)
+                except TimeoutError:
+                    if deadline.expired():
+                        raise run.ledger.exceeded("seconds") from None
+                    raise
+    except asyncio.CancelledError:
+        if run.result is None:  # Otherwise the stream was left, and this is the partial result.
+            raise
+    assert run.result
+    return run.result
+
+
+async def _converse(
+    plan: Plan, models: Sequence[Model], run: Run, options: AgentRunOptions, prompt: Prompt | None
+) -> RunResult[Any]:
+    # Popped, since middleware may call again, and a decision is used once.
+    decisions = options.pop("decisions", None) or {}
+    conversation_id = options.get("conversation_id")
+    if plan.store is None or conversation_id is None:
+        return await Loop(plan, models, run, None, decisions).run(prompt)
+    run.holds = (plan.store, str(conversation_id))
+    above = run.parent
+    while above:
+        if above.holds == run.holds:
+            raise ConfigurationError(
+                "A sub-agent would wait for ever for its parent's conversation: "
+                "give it a conversation_id of its own, or none."
+            )
+        above = above.parent
+    async with plan.store.open(str(conversation_id)) as stored:
+        return await Loop(plan, models, run, stored, decisions).run(prompt)
