@@ -1,0 +1,5 @@
+import sys
+
+from agent_otel.cli import main
+
+sys.exit(main())

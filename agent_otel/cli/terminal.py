@@ -1,0 +1,108 @@
+"""The waterfall and the totals as plain text."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from agent_otel.cli import summary
+from agent_otel.telemetry.trace_files import Trace
+
+_MAX_INDENT = 10
+_MAX_NAME = 80
+_MAX_NOTE = 200
+
+
+def safe(text: str) -> str:
+    """One line that a terminal prints and does not obey: controls become their escapes."""
+    if not text.isprintable():
+        text = "".join(c if _harmless(c) else c.encode("unicode_escape").decode() for c in text)
+    return text if text.isascii() else _encodable(text)
+
+
+def _harmless(character: str) -> bool:
+    # The two joiners are ordinary spelling in Persian and in emoji.
+    spelling = character in "\u200c\u200d" or unicodedata.category(character) == "Zs"
+    return spelling or character.isprintable()
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf")]
+    return len(spacing) + sum(unicodedata.east_asian_width(c) in "WF" for c in spacing)
+
+
+def _clip(text: str, length: int) -> str:
+    return safe(text) if len(text) <= length else safe(text[: length - 3]) + "..."
+
+
+def print_traces(traces: Sequence[Trace]) -> None:
+    glyphs = "├└│─█·"
+    glyphs = glyphs if _encodable(glyphs) == glyphs else "+`|-#."
+    for trace in traces:
+        print("\n".join(_waterfall(trace, glyphs)), end="\n\n")
+    everything, tables = summary.totals(traces)
+    if not tables:
+        return
+    tables[-1] = [*tables[-1], [], ["Total", "", "", "", *everything.usage_cells()]]
+    lines = [[_clip(cell, _MAX_NAME) for cell in line] for t in tables for line in [*t, []]]
+    widths = [max(map(_width, column)) for column in zip(*filter(None, lines), strict=True)]
+    for line in lines[:-1]:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=False)]
+        right = [gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True)]
+        print("  ".join([line[0] + gaps[0], *right]) if line else "")
+    print(summary.LEGEND)
+
+
+def _waterfall(trace: Trace, glyphs: str) -> Iterator[str]:
+    rows = summary.rows(trace)
+    names = [_clip(row.name, _MAX_NAME) for row in rows]
+    branches = list(_branches(trace, glyphs))
+    used = [len(branch) + _width(name) for branch, name in zip(branches, names, strict=True)]
+    column = min(max(used), _MAX_NAME + 3 * _MAX_INDENT)
+    cells = min(40, max(16, shutil.get_terminal_size((110, 0)).columns - column - 46))
+    full, empty = glyphs[4:]
+    yield ", ".join(
+        [
+            summary.headline(trace),
+            summary.duration(trace.end - trace.start),
+            summary.count(len(rows), "span"),
+        ]
+    )
+    for row, branch, name, width in zip(rows, branches, names, used, strict=True):
+        first = min(int(row.left * cells), cells - 1)
+        last = min(max(math.floor((row.left + row.width) * cells + 0.5), first + 1), cells)
+        bar = empty * first + full * (last - first) + empty * (cells - last)
+        facts = (
+            row.error and f"ERROR {row.error}".removesuffix(" error"),
+            "failed over" * row.failover,
+            row.tokens and f"{row.tokens} tokens",
+            row.cost,
+            row.note,
+        )
+        remarks = _clip(", ".join(filter(None, facts)), _MAX_NOTE)
+        yield f"{branch}{name}{' ' * (column - width)}  {bar} {row.time:>8}  {remarks}".rstrip()
+
+
+def _branches(trace: Trace, glyphs: str) -> Iterator[str]:
+    """The lines of the tree before each name. Past a depth, a number stands for the indent."""
+    tee, corner, upright, dash = glyphs[:4]
+    stems = [""] * (_MAX_INDENT + 1)
+    for span in trace.spans:
+        if span.parent is None:
+            yield ""
+        elif span.depth > _MAX_INDENT:
+            yield f"{stems[_MAX_INDENT]}[{span.depth}] "
+        else:
+            stem, last = stems[span.depth - 1], span is span.parent.children[-1]
+            stems[span.depth] = stem + ("   " if last else f"{upright}  ")
+            yield f"{stem}{corner if last else tee}{dash} "
