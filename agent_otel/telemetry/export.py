@@ -11,6 +11,7 @@ import atexit
 import contextvars
 import logging
 import math
+import multiprocessing.util
 import os
 import threading
 import time
@@ -50,17 +51,24 @@ class Sender:
     def __init__(self, make_exporter: Callable[[], Any], interval: float) -> None:
         self._make_exporter = make_exporter
         self._interval = interval
-        self.accepted_at = 0.0
-        self.start()
+        self._reset()
 
-    def start(self) -> None:
-        """Begin afresh, as a forked child must: it has no thread, and shares its sockets."""
+    def _reset(self) -> None:
+        self.accepted_at = 0.0
+        self.drained = False
         self._exporter: Any = None
         self._losses = self._reported = 0
         self._wake = threading.Event()
         self._flushes: deque[threading.Event] = deque()
+
+    def start(self) -> None:
         run = contextvars.Context().run
         threading.Thread(target=run, args=[self._work], name="agent-otel", daemon=True).start()
+
+    def after_fork(self) -> None:
+        """A child has no thread, and must leave its parent's connection and spans alone."""
+        self._reset()
+        self.start()
 
     def send(self) -> None:
         raise NotImplementedError
@@ -116,10 +124,10 @@ class SpanSender(Sender, SpanProcessor):
         self._wake_at = min(self._batch, self._limit) if delay else 1
         super().__init__(target.exporter if target else ConsoleSpanExporter, delay)
 
-    def start(self) -> None:
+    def _reset(self) -> None:
+        super()._reset()
         self._queue: deque[ReadableSpan] = deque()
         self._dropped = 0
-        super().start()
 
     def on_end(self, span: ReadableSpan) -> None:
         if not span.context.trace_flags.sampled:
@@ -133,14 +141,13 @@ class SpanSender(Sender, SpanProcessor):
 
     def send(self) -> None:
         left = len(self._queue)  # Later spans wait, or a flush under load would never end.
-        while left > 0:
+        while left > 0 and self._queue:
             batch = self._take_batch()
             left -= len(batch)
             if not self.export(batch):
                 while len(self._queue) > self._outage_limit:
                     self._queue.popleft()
                     self._dropped += 1
-                break
         if self._dropped:
             dropped, self._dropped = self._dropped, 0
             self._losses += 1
@@ -152,7 +159,8 @@ class SpanSender(Sender, SpanProcessor):
         while self._queue and len(batch) < self._batch:
             span = self._queue[0]
             size += 200 + len(span.name) + _size(span.attributes)
-            size += sum(_size(part.attributes) for part in (*span.events, *span.links))
+            size += sum(_size(event.attributes) for event in span.events)
+            size += sum(_size(link.attributes) for link in span.links)
             if batch and size > BATCH_BYTES:
                 break
             batch.append(self._queue.popleft())
@@ -168,78 +176,127 @@ class SpanSender(Sender, SpanProcessor):
 class MetricSender(Sender):
     """Sends metrics unless the receiver is one for traces alone, as Jaeger and Tempo are."""
 
-    def __init__(self, target: otlp.Target | None) -> None:
-        self._target = target
-        self._served = target is None or bool(otlp.option("metrics", "ENDPOINT", shared=False))
-        self._probe_at = 0.0
-        # Both protocols read the same preferences, and gRPC must not start before a fork.
-        if target:
-            like = attrs.evolve(target, protocol=otlp.HTTP).exporter()
-        else:
-            like = ConsoleMetricExporter()
-        self.reader = InMemoryMetricReader(like._preferred_temporality, like._preferred_aggregation)
+    def __init__(self, target: otlp.Target | None, resource: Resource) -> None:
         interval = _number("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
+        self._target = target
+        self._served = bool(otlp.option("metrics", "ENDPOINT", shared=False))
+        self._probe_at = 0.0
+        # Both protocols read the same preferences, and gRPC is best not started before a fork.
+        self.preferences = (
+            attrs.evolve(target, protocol=otlp.HTTP).exporter()
+            if target
+            else ConsoleMetricExporter()
+        )
+        self._reader = _Reader(self)
+        self.provider = MeterProvider([self._reader], resource, shutdown_on_exit=False)
+        self.collecting = threading.RLock()
         super().__init__(target.exporter if target else ConsoleMetricExporter, interval)
 
+    def after_fork(self) -> None:
+        # A new reader counts from zero. The old one would report the parent's totals again.
+        self.collecting = threading.RLock()
+        self.provider.remove_metric_reader(self._reader)
+        self._reader = _Reader(self)
+        self.provider.add_metric_reader(self._reader)
+        super().after_fork()
+
     def send(self) -> None:
-        data = self.reader.get_metrics_data()
+        with self.collecting:
+            data = self._reader.get_metrics_data()
         if data is None or time.monotonic() < self._probe_at:
             return
-        if self._target and not self._served:
-            answer = self._target.probe(timeout=10)
-            if answer.unserved:
-                self._probe_at = time.monotonic() + PROBE_AGAIN_SECONDS
-                logger.debug("The OTLP receiver takes no metrics, so none are sent.")
-                return
-        self._served = self.export(data) or self._served
+        if self._target and not self._served and self._target.probe(timeout=10).unserved:
+            self._probe_at = time.monotonic() + PROBE_AGAIN_SECONDS
+            logger.debug("The OTLP receiver takes no metrics, so none are sent.")
+        elif self.export(data):
+            self._served = True
+
+
+class _Reader(InMemoryMetricReader):
+    def __init__(self, sender: MetricSender) -> None:
+        exporter = sender.preferences
+        super().__init__(exporter._preferred_temporality, exporter._preferred_aggregation)
+        self._sender = sender
+
+    def force_flush(self, timeout_millis: float = 10_000) -> bool:
+        return self._sender.start_flush()(timeout_millis / 1000)
 
 
 class Pipeline:
     """Sets each global provider that is still unset."""
 
     def __init__(self, service_name: str | None) -> None:
-        self.senders: list[Sender] = []
-        self.meter_provider: MeterProvider | None = None
+        self.spans: SpanSender | None = None
+        self.metrics: MetricSender | None = None
+        self._tracer_provider: TracerProvider | None = None
+        self._closed_in: int | None = None
         if otlp.sdk_disabled():
             return
         traces = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
         meters = isinstance(metrics.get_meter_provider(), _ProxyMeterProvider)
-        # Read every setting first, so that a bad one leaves nothing half installed.
         span_exporter = otlp.exporter_name("traces") if traces else "none"
-        metric_exporter = otlp.exporter_name("metrics") if meters else "none"
-        if metric_exporter == "otlp" and not otlp.option("metrics", "ENDPOINT"):
-            # Metrics go to the default address only beside the traces.
-            if span_exporter != "otlp" or otlp.option("traces", "ENDPOINT"):
-                metric_exporter = "none"
-        span_target = otlp.Target.from_environment("traces") if span_exporter == "otlp" else None
-        metric_target = (
-            otlp.Target.from_environment("metrics") if metric_exporter == "otlp" else None
-        )
+        metric_exporter = otlp.metric_exporter_name(span_exporter) if meters else "none"
         resource = Resource.create({"service.name": service_name} if service_name else {})
-
-        if traces:
-            tracer_provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-            if span_exporter != "none":
-                spans = SpanSender(span_target)
-                tracer_provider.add_span_processor(spans)
-                self.senders.append(spans)
-            trace.set_tracer_provider(tracer_provider)
+        if span_exporter != "none":
+            self.spans = SpanSender(_target("traces", span_exporter))
         if metric_exporter != "none":
-            sender = MetricSender(metric_target)
-            self.meter_provider = MeterProvider([sender.reader], resource, shutdown_on_exit=False)
-            self.senders.append(sender)
-            metrics.set_meter_provider(self.meter_provider)
+            self.metrics = MetricSender(_target("metrics", metric_exporter), resource)
 
-        atexit.register(_drain, self.senders)
-        if hasattr(os, "register_at_fork"):
-            for each in self.senders:
-                os.register_at_fork(after_in_child=each.start)
+        # Every setting has been read, so a bad one has left nothing half installed.
+        if traces:
+            self._tracer_provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            if self.spans:
+                self._tracer_provider.add_span_processor(self.spans)
+            trace.set_tracer_provider(self._tracer_provider)
+        if self.metrics:
+            metrics.set_meter_provider(self.metrics.provider)
+        for sender in self.senders:
+            sender.start()
+        self._follow_the_process()
+
+    @property
+    def senders(self) -> list[Sender]:
+        return [sender for sender in (self.spans, self.metrics) if sender]
+
+    def _follow_the_process(self) -> None:
+        atexit.register(self._close)
+        # A child of `multiprocessing` leaves without running `atexit`.
+        self._close_with_worker()
+        multiprocessing.util.register_after_fork(self, Pipeline._close_with_worker)
+        if not hasattr(os, "register_at_fork"):
+            return
+        if self.spans:
+            os.register_at_fork(after_in_child=self.spans.after_fork)
+        if sender := self.metrics:
+            # A fork in the middle of a collection would copy the SDK's locks while they are held.
+            os.register_at_fork(
+                before=lambda: sender.collecting.acquire(),
+                after_in_parent=lambda: sender.collecting.release(),
+                after_in_child=sender.after_fork,
+            )
+
+    def _close_with_worker(self) -> None:
+        multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def _close(self) -> None:
+        if self._closed_in != os.getpid():
+            self._closed_in = os.getpid()
+            _drain(self.senders)
+            if self._tracer_provider:
+                self._tracer_provider.shutdown()  # for the processors that the application added
+
+
+def _target(signal: otlp.Signal, exporter: str) -> otlp.Target | None:
+    return otlp.Target.from_environment(signal) if exporter == "otlp" else None
 
 
 def _drain(senders: list[Sender]) -> None:
     """Wait for the last send, for as long as the receiver keeps accepting batches."""
     began = time.monotonic()
-    for sender, done in [(sender, sender.request()) for sender in senders]:
+    requests = [(sender, sender.request()) for sender in senders if not sender.drained]
+    for sender in senders:
+        sender.drained = True
+    for sender, done in requests:
         while not done.wait(0.05):
             stalled_at = max(began, sender.accepted_at) + EXIT_STALL_SECONDS
             if time.monotonic() > min(stalled_at, began + EXIT_SECONDS):

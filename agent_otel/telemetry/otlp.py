@@ -33,6 +33,14 @@ def exporter_name(signal: Signal) -> str:
     return name
 
 
+def metric_exporter_name(span_exporter: str) -> str:
+    """Metrics go to the default address only if the traces do: elsewhere, nothing says it is up."""
+    name = exporter_name("metrics")
+    addressed = option("metrics", "ENDPOINT") or os.environ.get("OTEL_METRICS_EXPORTER")
+    beside_traces = span_exporter == "otlp" and not option("traces", "ENDPOINT")
+    return name if addressed or beside_traces else "none"
+
+
 def option(signal: Signal, name: str, *, shared: bool = True) -> str:
     """A signal's own `OTEL_EXPORTER_OTLP_` variable, or else the one that signals share."""
     value = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", "")
@@ -111,18 +119,19 @@ class Target:
             make = importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter
         return make(endpoint=self.url, **arguments)
 
-    def probe(self, timeout: float) -> Answer:
+    def probe(self, timeout: float, *, anonymous: bool = False) -> Answer:
         """Send an empty request. An exporter would log the answer and not return it."""
-        return self._probe_grpc(timeout) if self.protocol == GRPC else self._probe_http(timeout)
+        send = self._probe_grpc if self.protocol == GRPC else self._probe_http
+        return send({} if anonymous else self.headers, timeout)
 
-    def _probe_http(self, timeout: float) -> Answer:
+    def _probe_http(self, headers: dict[str, str], timeout: float) -> Answer:
         import requests
 
         authority, key, certificate = (option(self.signal, name) for name in _FILES)
         try:
             response = requests.post(
                 self.url,
-                headers={"content-type": "application/x-protobuf", **self.headers},
+                headers={"content-type": "application/x-protobuf", **headers},
                 timeout=timeout,
                 verify=authority or True,
                 cert=(certificate, key) if certificate and key else certificate or None,
@@ -132,7 +141,7 @@ class Target:
             return Answer(None, f"{type(error).__name__}: {error}")
         return Answer(response.status_code, response.headers.get("content-type", ""))
 
-    def _probe_grpc(self, timeout: float) -> Answer:
+    def _probe_grpc(self, headers: dict[str, str], timeout: float) -> Answer:
         import grpc
 
         address = urlsplit(self.url).netloc or self.url
@@ -146,7 +155,9 @@ class Target:
         with channel:
             export = channel.unary_unary(f"/opentelemetry.proto.collector.{service}Service/Export")
             try:
-                export(b"", metadata=tuple(self.headers.items()), timeout=timeout)
+                export(b"", metadata=tuple(headers.items()), timeout=timeout)
             except grpc.RpcError as error:
                 return Answer(error.code().name, error.details() or "")
+            except ValueError:
+                return Answer(None, "a header is not legal in gRPC")
         return Answer("OK")

@@ -57,11 +57,14 @@ def flush(timeout: float = 5.0) -> bool:
     """
     deadline = time.monotonic() + timeout
     waits = [sender.start_flush() for sender in _pipeline.senders] if _pipeline else []
-    for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
-        ours = _pipeline is not None and provider is _pipeline.meter_provider
-        if not ours and hasattr(provider, "force_flush"):
+    providers: list[object] = [trace.get_tracer_provider()]  # even ours may have more processors
+    if not (_pipeline and _pipeline.metrics):
+        providers.append(metrics.get_meter_provider())
+    for provider in providers:
+        if hasattr(provider, "force_flush"):
             waits.append(_in_thread(provider.force_flush, timeout))
-    return all([wait(deadline - time.monotonic()) for wait in waits])  # noqa: C419
+    outcomes = [wait(deadline - time.monotonic()) for wait in waits]
+    return all(outcomes)
 
 
 def _in_thread(force_flush: Callable[[int], bool], timeout: float) -> Callable[[float], bool]:
