@@ -9,9 +9,8 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
-import httpx
 import msgspec
 
 from agent_otel import codec
@@ -19,12 +18,15 @@ from agent_otel.codec import Json
 from agent_otel.errors import ConfigurationError, ProviderError
 from agent_otel.messages import Message, Part, ToolCall, new_call_id
 from agent_otel.model import Deltas, ModelRequest, Price, Toolset
-from agent_otel.providers import sender
+from agent_otel.providers import sender, urls
 from agent_otel.providers.history import Translator
 from agent_otel.providers.sse import SSEParser
 from agent_otel.results import NO_USAGE, ModelResponse, Usage
 
-HTTPClient = httpx.AsyncClient | Callable[[], httpx.AsyncClient]
+if TYPE_CHECKING:
+    import httpx
+
+HTTPClient: TypeAlias = "httpx.AsyncClient | Callable[[], httpx.AsyncClient]"
 
 
 class HTTPOptions(TypedDict, total=False):
@@ -109,6 +111,18 @@ class HTTPModel(abc.ABC):
     ) -> None:
         if not model or not isinstance(model, str):
             raise ConfigurationError(f"{type(self).__name__} needs a model's name.")
+        if not (isinstance(timeout, (int, float)) and timeout > 0):
+            raise ConfigurationError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        if not (http_client is None or callable(http_client) or hasattr(http_client, "aclose")):
+            raise ConfigurationError(
+                "http_client is an httpx.AsyncClient or a function that makes one, "
+                f"not a {type(http_client).__name__}."
+            )
+        if not (api_key is None or isinstance(api_key, str)):
+            raise ConfigurationError(f"api_key is a string, not a {type(api_key).__name__}.")
+        if base_url is not None:
+            base_url = str(base_url).strip()
+            urls.parse(base_url)
         self.model = model
         self.http_client = http_client
         self.timeout = timeout
@@ -117,7 +131,7 @@ class HTTPModel(abc.ABC):
         self.propagate_trace = propagate_trace
         self._api_key = api_key
         self._base_url = base_url
-        self._headers = dict(headers or {})
+        self._headers = sender.checked_headers(headers) if headers else {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r})"
@@ -166,25 +180,30 @@ class HTTPModel(abc.ABC):
     @property
     def base_url(self) -> str:
         url = self._base_url or from_environment(self.url_variables) or self.default_url
-        return url.rstrip("/")
+        return url.strip().rstrip("/")
 
     def request_headers(self) -> dict[str, str]:
         """The format's headers. Raises `ConfigurationError` if a key is needed and missing."""
         if key := self.api_key:
             return self.auth_headers(key)
-        if self.base_url == self.default_url and self.key_variables:
+        if self.base_url == self.default_url and self.key_variables and not self._has_own_key():
             raise ConfigurationError(
                 f"{self.provider}:{self.model} has no API key: "
                 f"set {self.key_variables[0]} or pass api_key=."
             )
         return {}
 
+    def _has_own_key(self) -> bool:
+        named = self._headers.keys() & {"authorization", "x-api-key", "x-goog-api-key"}
+        return bool(named or getattr(self.http_client, "auth", None))
+
     async def sign(self, request: httpx.Request) -> None:  # noqa: B027
         """Add headers that depend on the whole request."""
 
     @functools.cached_property
     def endpoint(self) -> sender.Endpoint:
-        return sender.Endpoint(self, {**self.request_headers(), **self._headers})
+        signs = type(self).sign is not HTTPModel.sign
+        return sender.Endpoint(self, {**self.request_headers(), **self._headers}, signs)
 
     @functools.cached_property
     def source(self) -> str:
@@ -215,7 +234,7 @@ class HTTPModel(abc.ABC):
         self, parts: Iterable[Part], usage: Usage, finish_reason: str, **facts: Any
     ) -> ModelResponse:
         """A reply from this endpoint. Whole calls make it `tool_call`, whatever its label."""
-        message = Message("assistant", parts, self.source)
+        message = Message("assistant", tuple(parts), self.source)
         if finish_reason in ("stop", "tool_call"):
             finish_reason = "tool_call" if message.tool_calls else "stop"
         return ModelResponse(message, usage, finish_reason, **facts)
@@ -249,7 +268,7 @@ class _Transcript:
         joined = self._last and self._model.join(self._last, item)
         if joined:
             self._items.pop()
-        for self._last in joined or (item,):  # noqa: B020
+        for self._last in joined or (item,):
             self._items.append(msgspec.Raw(codec.encode(self._last)))
 
 

@@ -123,7 +123,7 @@ class ChatDecoder(StreamDecoder):
         if chunk.model or self._named is None:
             self._named = chunk
         for choice in chunk.choices or ():
-            if choice.index and not (whole and choice is (chunk.choices or ())[0]):
+            if choice.index and (self._answered or not whole):
                 continue  # Only the first of several answers is the reply.
             if delta := choice.message if whole else choice.delta:
                 self._answered = True

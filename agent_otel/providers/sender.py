@@ -1,50 +1,344 @@
-"""The one place that sends a request."""
+"""The one place that sends a request, and that turns whatever goes wrong into a ProviderError."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import attrs
-import httpx
 
-from agent_otel import codec
-from agent_otel.errors import ProviderError
-from agent_otel.providers.failures import error_from
-from agent_otel.results import ModelResponse, Raw
+from agent_otel import codec, hooks
+from agent_otel.errors import AgentError, ConfigurationError, ProviderError
+from agent_otel.messages import Reasoning, Text, ToolCall
+from agent_otel.model import Deltas
+from agent_otel.providers import loops, urls
+from agent_otel.providers.failures import CODE, error_from
+from agent_otel.providers.redaction import redactor
+from agent_otel.results import NO_USAGE, ModelResponse, Raw
 
 if TYPE_CHECKING:
+    import httpx
+
     from agent_otel.providers.base import HTTPModel, StreamDecoder
+
+CONNECT_TIMEOUT = 10.0
+MAX_REPLY_BYTES = 128 * 2**20
+_MAX_ERROR_BYTES = 2**20
+_MAX_MESSAGE = 2000
+_LINGER = 0.25  # Seconds to wait for the end of a body after its last event, to reuse the socket.
+
+_REQUEST_IDS = (
+    "x-request-id",
+    "request-id",
+    "x-amzn-requestid",
+    "apim-request-id",
+    "mistral-correlation-id",
+)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Headers with lower-case names. A bad one is never quoted, as it may be a key."""
+    for name, value in headers.items():
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise ConfigurationError("A name in headers= is not a legal HTTP header name.")
+        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value.strip())):
+            raise ConfigurationError(
+                f"The value of the {name} header must be a string of printable ASCII: "
+                "look for a line break or a stray character in the API key or in headers=."
+            )
+    return {name.lower(): value.strip() for name, value in headers.items()}
 
 
 class Endpoint:
-    def __init__(self, model: HTTPModel, headers: Mapping[str, str]) -> None:
-        self._model = model
-        self._headers = {"content-type": "application/json", **headers}
-        url = httpx.URL(model.base_url)
-        self.address = url.host
-        self.port = url.port or (443 if url.scheme == "https" else 80)
+    """Where one model's requests go, with all that stays the same between them."""
+
+    def __init__(self, model: HTTPModel, headers: Mapping[str, str], signs: bool = False) -> None:
+        self.model = model
+        self.signs = signs
+        self.url = urls.parse(model.base_url, " or ".join(("base_url", *model.url_variables)))
+        self.address = self.url.host
+        self.port = self.url.port
+        self.proxy = None if model.http_client else urls.proxy_for(self.url)
+        self.headers = {"content-type": "application/json", **checked_headers(headers)}
+        if self.url.login:
+            self.headers["authorization"] = self.url.basic_auth
+        if not model.http_client:
+            self.headers.setdefault("user-agent", "agent-otel")
+        self.targets = [self.url.join(model.path(stream)) for stream in (False, True)]
 
     async def send(self, body: bytes, decoder: StreamDecoder | None) -> ModelResponse:
-        model = self._model
-        client = model.http_client or httpx.AsyncClient()
-        client = client() if callable(client) else client
-        url = model.base_url + model.path(decoder is not None)
-        request = httpx.Request("POST", url, headers=self._headers, content=body)
-        await model.sign(request)
-        response = await client.send(request, stream=True)
+        if hooks.before_request is not None:
+            hooks.before_request(self.model)
+        exchange = _Exchange(self, decoder)
         try:
-            if response.status_code != 200:
-                raise error_from(codec.decode(await response.aread()))
-            if decoder is None:
-                reply = model.decode(codec.decode(await response.aread()))
-            else:
-                async for chunk in response.aiter_bytes():
-                    decoder.feed(chunk)
-                reply = decoder.close()
-            return attrs.evolve(reply, raw=Raw(200, response.headers))
+            return await exchange.run(body)
         except ProviderError as error:
-            error.status = response.status_code
-            raise
+            failure = exchange.describe(error).with_traceback(error.__traceback__)
+        # Raised out here, it has no chain of earlier exceptions, any of which may quote a key.
+        raise failure
+
+
+class _Silence:
+    """Expires `timeout` once nothing was `heard` for `limit` seconds. A chunk costs no timer."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, timeout: asyncio.Timeout, limit: float):
+        self._loop = loop
+        self._timeout = timeout
+        self.limit = limit
+        self.heard = loop.time()
+        self.timer = loop.call_at(self.heard + limit, self._check, self.heard)
+
+    def _check(self, heard: float) -> None:
+        if heard == self.heard:
+            self._timeout.reschedule(0)
+        else:
+            self.timer = self._loop.call_at(self.heard + self.limit, self._check, self.heard)
+
+    def shorten(self, limit: float) -> None:
+        if limit < self.limit and self._timeout.when() is None:
+            self.timer.cancel()
+            self.limit = limit
+            self.timer = self._loop.call_at(self.heard + limit, self._check, self.heard)
+
+
+class _Exchange:
+    """One request and its response."""
+
+    _read: Callable[[], Awaitable[bytes]]
+    """The body's next bytes, and none at its end."""
+
+    def __init__(self, endpoint: Endpoint, decoder: StreamDecoder | None) -> None:
+        self._endpoint = endpoint
+        self._model = endpoint.model
+        self._decoder = decoder
+        self._loop = asyncio.get_running_loop()
+        self._sent: Mapping[str, str] = endpoint.headers
+        self._network_errors: tuple[type[Exception], ...] = (OSError,)
+        self._close: Callable[[], Awaitable[None] | None] | None = None
+        self._status: int | None = None
+        self._headers: Mapping[str, str] = {}
+        self._streaming = False
+        self._pieces: list[bytes] = []
+
+    async def run(self, body: bytes) -> ModelResponse:
+        broken = None
+        try:
+            async with asyncio.timeout(None) as timeout:
+                silence = _Silence(self._loop, timeout, self._model.timeout)
+                try:
+                    await self._open(body)
+                    await self._receive(silence)
+                finally:
+                    silence.timer.cancel()
+        except self._network_errors as error:
+            broken = self._broken(error, timeout.expired())
         finally:
+            if self._close and (closing := self._close()):
+                with contextlib.suppress(*self._network_errors):
+                    await closing
+        if self._status is not None and self._status >= 300:
+            raise self._refusal()
+        try:
+            reply = self._reply()
+        except ProviderError:
+            if broken is None:
+                raise
+            # Nothing whole came before the break, so the break is the failure.
+            self._status = None
+            raise broken from None
+        return attrs.evolve(reply, raw=Raw(self._status or 200, self._headers, self._request_id()))
+
+    # The request.
+
+    async def _open(self, body: bytes) -> None:
+        endpoint, model = self._endpoint, self._model
+        url = endpoint.targets[self._decoder is not None]
+        if model.propagate_trace:
+            self._sent = {**self._sent, **_trace_context()}
+        client = model.http_client
+        if callable(client):
+            client = await loops.connections(self._loop).client(client)
+        if client is not None:
+            return await self._open_on(client, url, body)
+        if endpoint.signs:
+            import httpx
+
+            request = httpx.Request("POST", url, headers=self._sent, content=body)
+            await model.sign(request)
+            self._sent = dict(request.headers)
+        pool = loops.connections(self._loop).pool
+        self._network_errors = pool.errors
+        response = await pool.post(url, self._sent, body, endpoint.proxy, CONNECT_TIMEOUT)
+        self._close, self._read = response.close, response.content.readany
+        self._status, self._headers = response.status, response.headers
+
+    async def _open_on(self, client: httpx.AsyncClient, url: str, body: bytes) -> None:
+        import httpx
+
+        self._network_errors = (OSError, httpx.HTTPError, httpx.StreamError)
+        timeout = client.timeout
+        if timeout == httpx.Timeout(5.0):  # httpx's default, which is too short for a model.
+            timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT)
+        request = client.build_request(
+            "POST", url, headers=self._sent, content=body, timeout=timeout
+        )
+        self._sent = request.headers
+        await self._model.sign(request)
+        try:
+            response = await client.send(request, stream=True, follow_redirects=False)
+        except httpx.HTTPStatusError as error:  # From a hook of the user's client.
+            response = error.response
+        chunks: Any = response.aiter_bytes()
+
+        async def close() -> None:
             await response.aclose()
+            await chunks.aclose()
+
+        self._close, self._read = close, lambda: anext(chunks, b"")
+        self._status, self._headers = response.status_code, response.headers
+
+    # The response.
+
+    async def _receive(self, silence: _Silence) -> None:
+        read, now, pieces = self._read, self._loop.time, self._pieces
+        refused = (self._status or 0) >= 300
+        decoder = None if refused else self._decoder
+        room = _MAX_ERROR_BYTES if refused else MAX_REPLY_BYTES
+        silence.heard = now()
+        while chunk := await read():
+            silence.heard = now()
+            room -= len(chunk)
+            if room < 0:
+                if refused:
+                    return
+                message = f"The reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB."
+                raise ProviderError(message, code="reply_too_large")
+            if decoder and not self._streaming and (start := chunk.lstrip()):
+                # Servers ignore `stream` and mislabel bodies, but no stream starts as JSON does.
+                if start.startswith((b"{", b"[")):
+                    decoder = None
+                else:
+                    self._streaming = True
+                    chunk = b"".join([*pieces, chunk])
+            if not (decoder and self._streaming):
+                pieces.append(chunk)
+            elif not decoder.finished:
+                try:
+                    decoder.feed(chunk)
+                except _MISSHAPEN as error:
+                    raise _no_completion(error) from None
+                if decoder.finished:
+                    silence.shorten(_LINGER)
+            else:
+                return  # It has more to say after its last event, and may never stop.
+
+    def _reply(self) -> ModelResponse:
+        body = None
+        try:
+            if self._decoder and self._streaming:
+                return self._decoder.close()
+            body = codec.decode(b"".join(self._pieces))
+            reply = self._model.decode(body)
+        except _MISSHAPEN as error:
+            first = body[0] if isinstance(body, list) and body else body
+            if isinstance(first, dict) and first.get("error"):
+                raise error_from(body) from None
+            raise _no_completion(error, None if self._streaming else self._body()) from None
+        if self._decoder:
+            _announce(reply, self._decoder.deltas)
+        return reply
+
+    def _body(self) -> Any:
+        data = b"".join(self._pieces)[:_MAX_ERROR_BYTES]
+        with contextlib.suppress(ValueError, RecursionError):
+            return codec.decode(data)
+        return data.decode(errors="replace")
+
+    def _request_id(self) -> str | None:
+        return next(filter(None, map(self._headers.get, _REQUEST_IDS)), None)
+
+    # Failures.
+
+    def _refusal(self) -> ProviderError:
+        if (self._status or 0) < 400:
+            return ProviderError(
+                "The server redirected the request, and a key never follows a redirect: "
+                "set base_url to the final address.",
+                code="redirect",
+            )
+        error = error_from(self._body())
+        kind = self._headers.get("x-amzn-errortype", "").partition(":")[0].rpartition("#")[2]
+        error.code = kind or error.code
+        return error
+
+    def _broken(self, error: Exception, silent: bool) -> ProviderError:
+        where = f"{self._endpoint.address}:{self._endpoint.port}"
+        if silent:
+            message = f"{where} sent nothing for {self._model.timeout:g} s."
+            return ProviderError(message, code="timeout")
+        # httpx's timeouts are no TimeoutErrors, and httpx may not be imported.
+        code = "timeout" if "Timeout" in type(error).__name__ else "connection_error"
+        return ProviderError(f"The connection to {where} failed: {_summary(error)}", code=code)
+
+    def describe(self, error: ProviderError) -> ProviderError:
+        """A copy of the error with the facts of this exchange, and none of its secrets."""
+        model, endpoint = self._model, self._endpoint
+        places = filter(None, (endpoint.url, endpoint.proxy))
+        redact = redactor(model.api_key, self._sent.items(), places)
+        body = None
+        with contextlib.suppress(RecursionError):
+            body = codec.map_strings(error.body, redact)
+        in_body = body.get("request_id") if isinstance(body, dict) else None
+        request_id = self._request_id() or (in_body if isinstance(in_body, str) else None)
+        billed = error.billed
+        with contextlib.suppress(*_MISSHAPEN):
+            billed = billed or (self._decoder.usage() if self._decoder else None)
+        code = redact(str(error.code or ""))
+        return ProviderError(
+            redact(str(error.args[0]))[:_MAX_MESSAGE],
+            status=self._status or error.status,
+            code=code if CODE.fullmatch(code) else None,
+            request_id=request_id and redact(request_id),
+            provider=model.provider,
+            model=model.model,
+            headers={name.lower(): redact(value) for name, value in self._headers.items()},
+            body=body,
+            billed=None if billed == NO_USAGE else billed,
+        )
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _no_completion(error: Exception, body: Any = None) -> Exception:
+    if isinstance(error, AgentError):
+        return error
+    message = f"The response is not a model's reply ({_summary(error)})."
+    return ProviderError(message, code="invalid_response", body=body)
+
+
+def _announce(reply: ModelResponse, deltas: Deltas) -> None:
+    """Stream a reply that came whole."""
+    for part in reply.message.parts:
+        if type(part) is Text and part.text:
+            deltas.text(part.text)
+        elif type(part) is Reasoning and part.text:
+            deltas.reasoning(part.text)
+        elif type(part) is ToolCall:
+            deltas.tool_call()
+
+
+def _trace_context() -> dict[str, str]:
+    """W3C trace context alone: the global propagator would send the service's baggage too."""
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    return headers

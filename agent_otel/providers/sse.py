@@ -34,8 +34,8 @@ class SSEParser:
                 if data:
                     events.append(data)
                 data = None
-            elif line.startswith(b"data:"):
-                value = line[5:].lstrip()
+            elif line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
+                value = line.partition(b":")[2].lstrip()
                 data = value if data is None else data + b"\n" + value
         self._data = data
         return events

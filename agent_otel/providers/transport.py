@@ -1,0 +1,160 @@
+"""The default transport: aiohttp, since httpx's own pool is quadratic in open connections."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import io
+import os
+import select
+import ssl
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
+
+from agent_otel.errors import ConfigurationError
+from agent_otel.providers.urls import BaseURL
+
+_LARGE_BODY = 2**20  # aiohttp wants more than this written in pieces.
+
+
+class Pool:
+    """One loop's connections, to any number of hosts and with no limit."""
+
+    errors = (OSError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
+
+    def __init__(self) -> None:
+        self._connector = _Connector(limit=0)
+        self._session = aiohttp.ClientSession(
+            connector=self._connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            response_class=_Response,
+            max_field_size=2**16,
+        )
+
+    async def post(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        proxy: BaseURL | None,
+        connect_timeout: float,
+    ) -> aiohttp.ClientResponse:
+        secure = url.startswith("https") or (proxy is not None and proxy.scheme == "https")
+        trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else ()
+        return await self._session.request(
+            "POST",
+            _url(url),
+            headers=headers,
+            data=body if len(body) <= _LARGE_BODY else io.BytesIO(body),
+            allow_redirects=False,
+            proxy=_proxy_url(proxy) if proxy else None,
+            ssl=_ssl_context(*trust) if secure else True,
+            timeout=_timeout(connect_timeout),
+        )
+
+    async def close(self) -> None:
+        # A polite close waits on the peer, which the loop may not live to hear from.
+        for transport in self._connector.opened:
+            _socket_transport(transport).abort()
+        await self._session.close()
+        await asyncio.sleep(0)
+
+    def drop(self) -> None:
+        """Close this process's sockets. The loop is gone, or its poller is a parent process's."""
+        self._session.detach()
+        # asyncio has no public way to close a transport without its loop.
+        for transport in self._connector.opened:
+            inner = _socket_transport(transport)
+            if getattr(inner, "_sock", None):
+                inner._sock.close()
+                inner._sock = None
+                transport._closed = True
+
+
+def _socket_transport(transport: Any) -> Any:
+    """The transport under any layers of TLS."""
+    while inner := getattr(getattr(transport, "_ssl_protocol", None), "_transport", None):
+        transport = inner
+    return transport
+
+
+class _Connector(aiohttp.TCPConnector):
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit=limit)
+        self._transports: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+
+    def __del__(self, _warnings: Any = None) -> None:
+        """`Pool` does the closing. aiohttp's would reach into a parent process's loop."""
+
+    @property
+    def opened(self) -> list[Any]:
+        return [found for ref in list(self._transports.values()) if (found := ref())]
+
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        """A connection that the server has not closed, so that no request is sent twice."""
+        while True:
+            connection = await super().connect(*args, **kwargs)
+            protocol, transport = connection.protocol, connection.transport
+            if transport is None:
+                return connection
+            if protocol not in self._transports:
+                self._transports[protocol] = weakref.ref(transport)
+                return connection
+            # A loop that was stopped or busy has not yet read the server's goodbye.
+            if not _is_readable(transport.get_extra_info("socket").fileno()):
+                return connection
+            transport.abort()
+            connection.close()
+
+
+def _is_readable(descriptor: int) -> bool:
+    if not hasattr(select, "poll"):  # Windows
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+class _Response(aiohttp.ClientResponse):
+    def close(self) -> None:
+        """Hang up at once on a reply that was not read to its end, so that the model stops."""
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        super().close()
+
+
+@functools.lru_cache(maxsize=256)
+def _url(url: str) -> URL:
+    return URL(url, encoded=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _proxy_url(proxy: BaseURL) -> URL:
+    user, _, password = (proxy.login or "").partition(":")
+    url = URL(proxy.root).origin()
+    return url.with_user(user).with_password(password) if proxy.login else url
+
+
+@functools.cache
+def _timeout(connect: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=connect)
+
+
+@functools.cache
+def _ssl_context(file: str | None, folder: str | None) -> ssl.SSLContext:
+    if not (file or folder):
+        import certifi
+
+        file = certifi.where()
+    try:
+        return ssl.create_default_context(cafile=file or None, capath=folder or None)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot load certificates from {file or folder} ({error}): "
+            "point SSL_CERT_FILE at a PEM file, or unset it."
+        ) from error
