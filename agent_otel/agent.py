@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
@@ -27,8 +26,9 @@ from agent_otel.runtime.middleware import Middleware
 from agent_otel.runtime.plan import Plan
 from agent_otel.runtime.run import Profile
 from agent_otel.runtime.streams import RunStream, SyncRunStream
+from agent_otel.tools.functions import tool
 from agent_otel.tools.output import OutputSchema
-from agent_otel.tools.tool import Tool
+from agent_otel.tools.tool import Tool, legal_name
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -172,30 +172,23 @@ class Agent(Generic[Output]):
                 "sub-agent cannot be resumed. Give that tool to the top-level agent."
             )
 
-        async def delegate(prompt: str) -> Any:
-            caller = RunContext.current()
-            result = await self.run(prompt, deps=caller.deps if caller else None)
-            if result.stop_reason in (StopReason.LENGTH, StopReason.CONTENT_FILTER):
-                raise ToolError(f"The answer was cut short ({result.stop_reason}): {result.text}")
-            return result.output
-
-        return Tool(
-            name or re.sub(r"[^A-Za-z0-9_-]", "_", self.name)[:64],
-            description or self._plan.profile.description or f"Ask the {self.name} agent.",
-            _DELEGATION,
-            delegate,
+        return tool(
+            self._delegate,
+            name=name or legal_name(self.name),
+            description=description or self._plan.profile.description or f"Ask {self.name}.",
             timeout=timeout,
         )
 
+    async def _delegate(self, caller: RunContext, prompt: str) -> Any:
+        """Run as a sub-agent.
 
-_DELEGATION = {
-    "type": "object",
-    "properties": {
-        "prompt": {"type": "string", "description": "The task, with all that is needed to do it."}
-    },
-    "required": ["prompt"],
-    "additionalProperties": False,
-}
+        Args:
+            prompt: The task, with all that is needed to do it.
+        """
+        result = await self.run(prompt, deps=caller.deps)
+        if result.stop_reason in (StopReason.LENGTH, StopReason.CONTENT_FILTER):
+            raise ToolError(f"The answer was cut short ({result.stop_reason}): {result.text}")
+        return result.output
 
 
 def _expect(**arguments: tuple[object, type]) -> None:

@@ -44,6 +44,8 @@ class Catalogue:
                 f"tool_choice {tool_choice!r} names no tool: use a tool's name, "
                 "'required', 'auto' or 'none'."
             )
+        if tool_choice == "required" and self.search is None and not (self.by_name or hosted):
+            raise ConfigurationError("tool_choice is 'required', but the agent has no tools.")
         if self.deferred and SEARCH_TOOL in self.by_name:
             raise ConfigurationError(
                 f"ToolSearch keeps the name {SEARCH_TOOL!r} for itself: "

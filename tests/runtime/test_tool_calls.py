@@ -1,0 +1,206 @@
+import asyncio
+import contextvars
+import threading
+
+import pytest
+
+from agent_otel import (
+    AgentFailed,
+    Attachment,
+    RunContext,
+    ToolCall,
+    ToolError,
+    ToolFailed,
+    ToolTimeout,
+    tool,
+)
+from agent_otel.testing import call
+
+from .support import add, hang, of, results, scripted
+
+
+def test_calls_run_side_by_side_and_results_keep_their_order(run):
+    everyone = threading.Barrier(40, timeout=20)
+
+    def meet(n: int) -> int:
+        everyone.wait()
+        return n
+
+    result = run(scripted([call("meet", n=n) for n in range(40)], "Done.", tools=[meet]), "go")
+    assert [answer.content for answer in results(result.messages)] == [str(n) for n in range(40)]
+
+
+async def test_a_sequential_tool_runs_alone():
+    log = []
+
+    async def work(n: int) -> None:
+        log.append(n)
+        await asyncio.sleep(0)
+        log.append(-n)
+
+    calls = [call("work", n=1), call("work", n=2), call("alone", n=3), call("work", n=4)]
+    tools = [work, tool(work, name="alone", sequential=True)]
+    await scripted(calls, "Done.", tools=tools).run("go")
+    assert log == [1, 2, -1, -2, 3, -3, 4, -4]
+
+
+def refuse() -> None:
+    raise ToolError("No such order.")
+
+
+@pytest.mark.parametrize(
+    ("asked", "span", "told"),
+    [
+        (call("refuse"), "execute_tool refuse", "No such order."),
+        (call("add", a="one", b=2), "execute_tool add", "Invalid arguments"),
+        (ToolCall("c", "add", malformed='{"a": 1'), "execute_tool add", "not a valid JSON"),
+        (call("made_up"), "execute_tool unknown", "no tool named 'made_up'"),
+        (call("slow"), "execute_tool slow", "timed out"),
+    ],
+)
+def test_a_mistake_goes_back_to_the_model_and_fails_only_its_span(traces, asked, span, told):
+    async def slow() -> None:
+        await hang()
+
+    agent = scripted(asked, "Sorry.", tools=[add, refuse, tool(slow, timeout=0.01)])
+    result = agent.run_sync("go")
+
+    [answer] = results(result.messages)
+    assert answer.is_error and told in answer.content
+    assert [s.name for s in traces.spans if "error.type" in s.attributes] == [span]
+    [failed] = of(traces.events, ToolFailed)
+    assert (failed.tool is None) == (span == "execute_tool unknown")
+
+
+@pytest.mark.parametrize("error", [ValueError("boom"), TimeoutError(), SystemExit(3)])
+def test_any_other_exception_reaches_the_caller_unchanged(run, traces, error):
+    def fail() -> None:
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        run(scripted(call("fail"), tools=[tool(fail, timeout=60)]), "go")
+
+    assert raised.value is error
+    [failed] = of(traces.events, AgentFailed)
+    assert failed.usage.input_tokens > 0
+    traces.assert_tree("""
+        invoke_agent support ERROR
+          step ERROR
+            chat m
+            execute_tool fail ERROR
+    """)
+
+
+async def test_a_failure_cancels_async_siblings_and_keeps_sync_siblings_results(traces):
+    cancelled = threading.Event()
+
+    async def fail() -> None:
+        raise ValueError
+
+    async def wait() -> None:
+        try:
+            await hang()
+        finally:
+            cancelled.set()
+
+    def charge() -> str:
+        assert cancelled.wait(20)
+        return "charged"
+
+    agent = scripted([call("fail"), call("wait"), call("charge")], tools=[fail, wait, charge])
+    with pytest.raises(ValueError):
+        await agent.run("go")
+
+    answers = results(of(traces.events, AgentFailed)[0].messages)
+    assert [answer.is_error for answer in answers] == [True, True, False]
+    assert answers[2].content == "charged"
+    assert traces.one("execute_tool wait").attributes["error.type"] == "CancelledError"
+
+
+class Stuck:
+    """A sync tool that waits to be let go, then notes whether it was told of a cancellation."""
+
+    def __init__(self):
+        self.started, self.release, self.done = (threading.Event() for _ in range(3))
+
+    def __call__(self, run: RunContext) -> None:
+        self.started.set()
+        self.release.wait(20)
+        self.told = run.cancelled
+        self.done.set()
+
+    def was_told(self):
+        self.release.set()
+        return self.done.wait(20) and self.told
+
+
+async def test_cancellation_leaves_a_thread_and_records_its_outcome_as_unknown(traces):
+    stuck = Stuck()
+    task = asyncio.create_task(scripted(call("Stuck"), tools=[stuck]).run("go"))
+    await asyncio.to_thread(stuck.started.wait)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+    assert stuck.was_told()
+    assert traces.one("execute_tool Stuck").attributes["agent_otel.tool.outcome"] == "unknown"
+    assert "unknown" in results(of(traces.events, AgentFailed)[0].messages)[0].content
+    for name in ("invoke_agent support", "step", "execute_tool Stuck"):
+        assert traces.one(name).attributes["error.type"] == "CancelledError"
+
+
+def test_a_sync_tools_timeout_ends_the_run(run):
+    stuck = Stuck()
+    with pytest.raises(ToolTimeout) as raised:
+        run(scripted(call("Stuck"), "unreached", tools=[tool(stuck, timeout=0.01)]), "go")
+
+    assert stuck.was_told()
+    assert "unknown" in results(raised.value.messages)[0].content
+
+
+def test_a_sub_agents_timeout_ends_the_run_while_its_thread_still_works():
+    stuck = Stuck()
+    child = scripted(call("Stuck"), name="child", tools=[stuck])
+    parent = scripted(call("child", prompt="go"), "unreached", tools=[child.as_tool(timeout=0.5)])
+    with pytest.raises(ToolTimeout):
+        parent.run_sync("go")
+    assert stuck.was_told()
+
+
+def test_each_call_gets_its_own_copy_of_the_callers_context(run):
+    tenant = contextvars.ContextVar("tenant")
+
+    def in_thread() -> str:
+        return tenant.set("changed").old_value
+
+    async def in_task() -> str:
+        return in_thread()
+
+    tenant.set("acme")
+    script = [call("in_task"), [call("in_thread"), call("in_task")], "Done."]
+    result = run(scripted(*script, tools=[in_thread, in_task]), "go")
+    assert [answer.content for answer in results(result.messages)] == ["acme"] * 3
+    assert tenant.get() == "acme"
+
+
+def test_a_tool_sees_its_run_and_its_deps(traces):
+    def who(run: RunContext[dict]) -> list:
+        assert RunContext.current().tool_invocation_id == run.tool_invocation_id
+        return [run.invocation_id, run.tool_invocation_id, run.deps["user"]]
+
+    agent = scripted(call("who"), "Done.", tools=[who])
+    result = agent.run_sync("go", deps={"user": "ann"}, invocation_id="r1")
+
+    tool_id = traces.one("execute_tool who").attributes["agent_otel.tool_invocation.id"]
+    assert results(result.messages)[0].content == f'["r1","{tool_id}","ann"]'
+    assert RunContext.current() is None
+
+
+def test_a_result_may_hold_attachments():
+    image = Attachment("image/png", b"\x89PNG")
+
+    def chart():
+        return ["Sales", image]
+
+    [answer] = results(scripted(call("chart"), "Up.", tools=[chart]).run_sync("go").messages)
+    assert (answer.content, answer.attachments) == ("Sales", (image,))
