@@ -1,0 +1,270 @@
+"""A fake of Anthropic's Messages API."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from agent_otel.codec import Json
+from agent_otel.messages import Reasoning, Text, ToolCall
+from agent_otel.testing.fakes import wire
+from agent_otel.testing.fakes.wire import require, sse
+from agent_otel.testing.script import pieces
+
+_FIELDS = {
+    "text": "text citations",
+    "thinking": "thinking signature",
+    "redacted_thinking": "data",
+    "tool_use": "id name input caller",
+    "tool_result": "tool_use_id content is_error",
+    "image": "source",
+    "document": "source title context citations",
+}
+_STOPS = {
+    "stop": "end_turn",
+    "tool_call": "tool_use",
+    "length": "max_tokens",
+    "content_filter": "refusal",
+    "pause": "pause_turn",
+}
+_ERRORS = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+_THINKING = ("thinking", "redacted_thinking")
+
+Turn = tuple[str, list[Json]]
+
+
+def _blocks(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _values(blocks: list[Json], kind: str, field: str) -> list[str]:
+    return [block[field] for block in blocks if block["type"] == kind]
+
+
+class Messages(wire.Exchange):
+    model_class = "Anthropic"
+    default_model = "claude-sonnet-4-6"
+    route = "/v1/messages"
+    request_id_header = "request-id"
+    closing_events = 2
+
+    @property
+    def tools(self) -> list[Json]:
+        return list(self.body.get("tools", ()))
+
+    @property
+    def search_tool(self) -> str | None:
+        searches = (t for t in self.tools if t.get("type", "").startswith("tool_search_tool_"))
+        return next((tool["name"] for tool in searches), None)
+
+    @property
+    def hosts_search(self) -> bool:
+        return self.search_tool is not None
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.body.get("thinking", {}).get("type") == "enabled")
+
+    def turns(self) -> list[Turn]:
+        """The messages, with neighbours of one role joined as the API joins them."""
+        groups = itertools.groupby(self.body["messages"], lambda message: message["role"])
+        return [(role, [b for m in group for b in _blocks(m["content"])]) for role, group in groups]
+
+    def check(self) -> None:
+        self._check_settings()
+        self._check_tools()
+        require(self.body["messages"], "At least one message is required.")
+        require(all(m["content"] for m in self.body["messages"]), "A message has empty content.")
+        turns = self.turns()
+        for block in _blocks(self.body.get("system") or []):
+            self._check_block(block)
+        for at, (role, blocks) in enumerate(turns):
+            require(role in ("user", "assistant") or (role == "system" and at), "Unexpected role.")
+            answers = [block["type"] == "tool_result" for block in blocks]
+            require(answers == sorted(answers, reverse=True), "Tool results must come first.")
+            for block in blocks:
+                self._check_block(block)
+                if block["type"] == "thinking":
+                    self.verify(block["signature"], block["thinking"], self._prefix(turns[:at]))
+                elif block["type"] == "redacted_thinking":
+                    self.verify(block["data"])
+        every = [block for _, blocks in turns for block in blocks]
+        wire.check_names(_values(every, "tool_use", "id"), r"[A-Za-z0-9_-]+", "call id")
+        self._check_server_calls(turns, every)
+        wire.check_pairs(
+            (_values(blocks, "tool_use", "id"), _values(blocks, "tool_result", "tool_use_id"))
+            for _, blocks in turns
+        )
+        opening = _opening(turns)
+        require(
+            not (self.has_budget and opening) or opening[0]["type"] in _THINKING,
+            "With thinking enabled, a turn that uses tools must start with a thinking block.",
+        )
+
+    def _check_settings(self) -> None:
+        body, version = self.body, self.headers.get("anthropic-version", "")
+        require(version, "The anthropic-version header is required.")
+        require(body["max_tokens"] > 0, "max_tokens must be positive.")
+        sampling = body.keys() & {"temperature", "top_p", "top_k"}
+        require(version < "2026-10-21" or not sampling, f"This version has no {sampling}.")
+        marks = [item for item in wire.walk(body) if "cache_control" in item]
+        require(len(marks) <= 4, "At most 4 blocks may have cache_control.")
+        if self.has_budget:
+            budget = body["thinking"]["budget_tokens"]
+            require(1024 <= budget < body["max_tokens"], "budget_tokens is out of range.")
+            require(body.get("temperature", 1) == 1, "With thinking, temperature must be 1.")
+
+    def _check_tools(self) -> None:
+        names = [tool["name"] for tool in self.tools]
+        wire.check_names(names, r"[A-Za-z0-9_-]{1,128}", "tool name")
+        deferred = [tool for tool in self.tools if tool.get("defer_loading")]
+        require(not names or len(deferred) < len(names), "All tools cannot be deferred.")
+        require(len(deferred) <= 10_000, "At most 10,000 tools may be deferred.")
+        require(
+            not any(tool.get("cache_control") for tool in deferred),
+            "A deferred tool cannot have cache_control.",
+        )
+        for tool in self.tools:
+            if tool.get("type", "custom") == "custom":
+                require(tool["input_schema"]["type"] == "object", "A schema must be an object.")
+        choice = self.body.get("tool_choice", {"type": "auto"})
+        require(choice["type"] in ("auto", "any", "none", "tool"), "Unknown tool_choice.")
+        if choice["type"] in ("any", "tool"):
+            require(names, "tool_choice needs tools.")
+            require(choice.get("name", names[0]) in names, "tool_choice names an absent tool.")
+            require(not self.has_budget, "Thinking may not be enabled when a tool is forced.")
+        for item in wire.walk(self.body["messages"]):
+            if item.get("type") == "tool_reference":
+                name = item.get("tool_name") or item["name"]
+                require(name in names, f"Tool reference {name!r} not found in available tools.")
+
+    def _check_block(self, block: Json) -> None:
+        kind = block["type"]
+        if kind in _FIELDS:
+            wire.check_keys(block, f"type cache_control {_FIELDS[kind]}", kind)
+        if kind == "text":
+            require(block["text"].strip(), "Text blocks must not be blank.")
+        elif kind == "tool_use":
+            require(isinstance(block["input"], dict), "A call's input must be an object.")
+        elif kind == "tool_result":
+            inner = _blocks(block.get("content") or [])
+            require(inner or not block.get("is_error"), "An error result must not be empty.")
+            references = {item["type"] == "tool_reference" for item in inner}
+            require(len(references) < 2, "Tool references cannot be mixed with other content.")
+            for item in inner if isinstance(block.get("content"), list) else ():
+                self._check_block(item)
+
+    def _check_server_calls(self, turns: list[Turn], every: list[Json]) -> None:
+        calls = _values(every, "server_tool_use", "id")
+        wire.check_names(calls, r"srvtoolu_\w+", "server call id")
+        answered = set(calls).intersection(_values(every, "tool_result", "tool_use_id"))
+        require(not answered, f"A tool_result cannot answer the server's own {answered}.")
+        results = {b["tool_use_id"] for b in every if b["type"].endswith("_tool_result")}
+        require(results <= set(calls), "A server result has no server_tool_use.")
+        latest = next((blocks for role, blocks in reversed(turns) if role == "assistant"), [])
+        in_flight = _values(latest, "server_tool_use", "id")
+        require(set(calls) <= {*results, *in_flight}, "A server_tool_use has lost its result.")
+
+    def _prefix(self, turns: list[Turn]) -> object:
+        """What a thinking block is bound to, on the models that bind it."""
+        if "fable" not in self.model:
+            return None
+        loaded = [tool for tool in self.tools if not tool.get("defer_loading")]
+        blocks = [b for _, blocks in turns for b in blocks if b["type"] not in _THINKING]
+        items = [*_blocks(self.body.get("system") or []), *loaded, *blocks]
+        return [{k: v for k, v in item.items() if k != "cache_control"} for item in items]
+
+    def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
+        turns = self.turns()
+        if self.has_budget and not _opening(turns) and not (parts and type(parts[0]) is Reasoning):
+            parts = [Reasoning("Let me think."), *parts]
+        prefix = self._prefix(turns[:-1] if turns[-1][0] == "assistant" else turns)
+        return {
+            "id": wire.new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [block for part in parts for block in self._content(part, prefix)],
+            "stop_reason": _STOPS[finish],
+            "usage": {
+                "input_tokens": counts.uncached,
+                "output_tokens": counts.output,
+                "cache_read_input_tokens": counts.read,
+                "cache_creation_input_tokens": counts.written,
+            },
+        }
+
+    def _content(self, part: wire.Piece, prefix: object) -> Iterator[Json]:
+        if isinstance(part, Text):
+            yield {"type": "text", "text": part.text}
+        elif isinstance(part, Reasoning) and part.text:
+            signature = self.sign(part.text, prefix)
+            yield {"type": "thinking", "thinking": part.text, "signature": signature}
+        elif isinstance(part, Reasoning):
+            yield {"type": "redacted_thinking", "data": self.sign()}
+        elif isinstance(part, ToolCall):
+            call_id = part.id or wire.new_id("toolu_")
+            yield {"type": "tool_use", "id": call_id, "name": part.name, "input": part.arguments}
+        else:
+            call_id, name = wire.new_id("srvtoolu_"), self.search_tool
+            query = {"pattern" if name == "tool_search_tool_regex" else "query": part.query}
+            yield {"type": "server_tool_use", "id": call_id, "name": name, "input": query}
+            deferred = {tool["name"]: tool for tool in self.tools if tool.get("defer_loading")}
+            found = wire.definitions(part, deferred)
+            references = [{"type": "tool_reference", "tool_name": tool["name"]} for tool in found]
+            result = {"type": "tool_search_tool_search_result", "tool_references": references}
+            yield {"type": "tool_search_tool_result", "tool_use_id": call_id, "content": result}
+
+    def events(self, answer: Json) -> Iterator[bytes]:
+        usage = answer["usage"]
+        empty = {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 1}}
+        yield sse({"type": "message_start", "message": answer | empty})
+        yield sse({"type": "ping"})
+        for index, block in enumerate(answer["content"]):
+            start, deltas = _split(block)
+            yield sse({"type": "content_block_start", "index": index, "content_block": start})
+            for delta in deltas:
+                yield sse({"type": "content_block_delta", "index": index, "delta": delta})
+            yield sse({"type": "content_block_stop", "index": index})
+        stop = {"stop_reason": answer["stop_reason"]}
+        yield sse({"type": "message_delta", "delta": stop, "usage": usage})
+        yield sse({"type": "message_stop"})
+
+    def error(self, status: int, code: str | None, message: str) -> Json:
+        kind = code or _ERRORS.get(status, "api_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _opening(turns: list[Turn]) -> list[Json]:
+    """The assistant's first blocks since the user last spoke without answering a call."""
+    opening: list[Json] = []
+    for role, blocks in turns:
+        if role == "assistant":
+            opening = opening or blocks
+        elif blocks[0]["type"] != "tool_result":
+            opening = []
+    return opening
+
+
+def _split(block: Json) -> tuple[Json, list[Json]]:
+    """A block as it starts in a stream, and the deltas that complete it."""
+    kind = block["type"]
+    if "input" in block:
+        text = ["", *pieces(wire.dumps(block["input"]))]
+        return block | {"input": {}}, [
+            {"type": "input_json_delta", "partial_json": t} for t in text
+        ]
+    if kind not in ("text", "thinking"):
+        return block, []
+    deltas = [{"type": f"{kind}_delta", kind: piece} for piece in pieces(block[kind])]
+    if kind == "thinking":
+        deltas.append({"type": "signature_delta", "signature": block["signature"]})
+    return dict.fromkeys(block, "") | {"type": kind}, deltas

@@ -1,0 +1,144 @@
+"""A fake of the Gemini API."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator, Sequence
+
+from agent_otel.codec import Json
+from agent_otel.messages import Reasoning, Text, ToolCall
+from agent_otel.testing.fakes import wire
+from agent_otel.testing.fakes.wire import require
+from agent_otel.testing.script import pieces
+
+_DATA = (
+    "text inlineData fileData functionCall functionResponse executableCode codeExecutionResult "
+    "toolCall toolResponse"
+)
+_STAND_IN = base64.b64encode(b"skip_thought_signature_validator").decode()
+_STOPS = {"length": "MAX_TOKENS", "content_filter": "SAFETY"}
+_ERRORS = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+def _names(content: Json, kind: str) -> list[str]:
+    return [part[kind]["name"] for part in content["parts"] if kind in part]
+
+
+def _carrier(part: Json) -> str | None:
+    """What a signature is bound to, so that one moved to another part is refused."""
+    return part["functionCall"]["name"] if "functionCall" in part else None
+
+
+class GenerateContent(wire.Exchange):
+    model_class = "Gemini"
+    default_model = "gemini-3-flash-preview"
+    route = "/models/[^/]+:(generateContent|streamGenerateContent)"
+
+    @property
+    def model(self) -> str:
+        return self.path.rpartition("/")[2].partition(":")[0]
+
+    @property
+    def streams(self) -> bool:
+        return self.path.endswith(":streamGenerateContent")
+
+    def check(self) -> None:
+        self._check_tools()
+        contents = self.body["contents"]
+        require(contents, "contents must not be empty.")
+        unsigned = False  # Only the calls since the user last spoke need a signature.
+        for before, content in zip([{}, *contents], contents, strict=False):
+            require(content["role"] in ("user", "model"), "Unexpected role.")
+            require(content["parts"], "parts must not be empty.")
+            for part in content["parts"]:
+                self._check_part(part)
+            if calls := [part for part in content["parts"] if "functionCall" in part]:
+                require(before.get("role") == "user", "A call must come right after a user turn.")
+                unsigned = unsigned or "thoughtSignature" not in calls[0]
+            elif content["role"] == "user" and not _names(content, "functionResponse"):
+                unsigned = False
+        require(
+            not unsigned or self.model.startswith("gemini-2"),
+            "A function call is missing its thought_signature.",
+        )
+        wire.check_pairs(
+            (_names(content, "functionCall"), _names(content, "functionResponse"))
+            for content in contents
+        )
+
+    def _check_tools(self) -> None:
+        tools = self.body.get("tools", ())
+        names = [f["name"] for tool in tools for f in tool.get("functionDeclarations", ())]
+        wire.check_names(names, r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}", "tool name")
+        if config := self.body.get("toolConfig", {}).get("functionCallingConfig"):
+            allowed = config.get("allowedFunctionNames", ())
+            modes = ("ANY", "VALIDATED") if allowed else ("AUTO", "ANY", "NONE", "VALIDATED")
+            require(names, "functionCallingConfig needs functionDeclarations.")
+            require(config["mode"] in modes, f"The mode must be one of {modes}.")
+            require(set(allowed) <= set(names), "allowedFunctionNames names an absent tool.")
+
+    def _check_part(self, part: Json) -> None:
+        wire.check_keys(part, f"thought thoughtSignature {_DATA}", "a part")
+        require(len(part.keys() & _DATA.split()) == 1, "A part must have one data field.")
+        for kind, field in (("functionCall", "args"), ("functionResponse", "response")):
+            if kind in part:
+                require(isinstance(part[kind].get(field, {}), dict), f"{field} must be an object.")
+        signature = part.get("thoughtSignature", _STAND_IN)
+        if signature != _STAND_IN:  # Either base64 alphabet will do.
+            self.verify(signature.replace("-", "+").replace("_", "/"), _carrier(part))
+
+    def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
+        made: list[Json] = []
+        for part in parts:
+            if isinstance(part, ToolCall):
+                call = {"name": part.name, "args": part.arguments}
+                made.append({"functionCall": call | ({"id": part.id} if part.id else {})})
+            elif isinstance(part, Text):
+                made.append({"text": part.text})
+            elif isinstance(part, Reasoning) and part.text:
+                made.append({"text": part.text, "thought": True})
+        # The first call carries the signature, or else the last part.
+        for carrier in ([part for part in made if "functionCall" in part] or made[-1:])[:1]:
+            carrier["thoughtSignature"] = self.sign(_carrier(carrier))
+        content = {"role": "model", "parts": made} if made else {"role": "model"}
+        reason = _STOPS.get(finish, "STOP")
+        return {
+            "candidates": [{"index": 0, "content": content, "finishReason": reason}],
+            "modelVersion": self.model,
+            "responseId": wire.new_id("response"),
+            "usageMetadata": {
+                "promptTokenCount": counts.input,
+                "cachedContentTokenCount": counts.read,
+                "candidatesTokenCount": counts.output - counts.reasoning,
+                "thoughtsTokenCount": counts.reasoning,
+                "totalTokenCount": counts.input + counts.output,
+            },
+        }
+
+    def events(self, answer: Json) -> Iterator[bytes]:
+        def chunk(part: Json, **more: str) -> bytes:
+            candidate = {"index": 0, "content": {"role": "model", "parts": [part]}, **more}
+            return f"data: {wire.dumps(answer | {'candidates': [candidate]})}\r\n\r\n".encode()
+
+        [candidate] = answer["candidates"]
+        last = {"text": ""}
+        for part in candidate["content"].get("parts", ()):
+            if "text" not in part:
+                yield chunk(part)
+                continue
+            if "thoughtSignature" in part:
+                last["thoughtSignature"] = part.pop("thoughtSignature")
+            yield from (chunk(part | {"text": piece}) for piece in pieces(part["text"]))
+        yield chunk(last, finishReason=candidate["finishReason"])
+
+    def error(self, status: int, code: str | None, message: str) -> Json:
+        name = code or _ERRORS.get(status, "INTERNAL")
+        return {"error": {"code": status, "message": message, "status": name}}

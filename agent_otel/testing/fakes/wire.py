@@ -1,0 +1,164 @@
+"""What the fake formats share. One `Exchange` is one request and its answer."""
+
+from __future__ import annotations
+
+import abc
+import base64
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+
+from agent_otel.codec import Json
+from agent_otel.messages import Reasoning, Text, ToolCall
+from agent_otel.testing.script import ScriptError, Search
+
+Piece = Text | Reasoning | ToolCall | Search
+
+_ids = itertools.count(1)
+
+
+class Refusal(Exception):
+    """The real API answers this request with a 400."""
+
+
+@attrs.frozen
+class Counts:
+    """`input` includes the cache and `output` includes reasoning."""
+
+    input: int
+    output: int
+    read: int
+    written: int
+    reasoning: int
+
+    @property
+    def uncached(self) -> int:
+        return self.input - self.read - self.written
+
+
+@attrs.define
+class Exchange(abc.ABC):
+    path: str
+    headers: Mapping[str, str]
+    body: Json
+    check_signatures: bool = True
+
+    model_class: ClassVar[str]
+    default_model: ClassVar[str]
+    route: ClassVar[str]
+    """A pattern for the end of the path."""
+    request_id_header: ClassVar[str] = "x-request-id"
+    stream_type: ClassVar[str] = "text/event-stream"
+    closing_events: ClassVar[int] = 1
+    """How many events are missing from a stream that fails."""
+
+    @property
+    def model(self) -> str:
+        return str(self.body["model"])
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @property
+    def hosts_search(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise `Refusal` where the real API would refuse."""
+
+    @abc.abstractmethod
+    def answer(self, parts: Sequence[Piece], finish: str, counts: Counts) -> Json: ...
+
+    @abc.abstractmethod
+    def events(self, answer: Json) -> Iterator[bytes]:
+        """The same answer as a stream."""
+
+    @abc.abstractmethod
+    def error(self, status: int, code: str | None, message: str) -> Json: ...
+
+    def error_headers(self, status: int, code: str | None) -> dict[str, str]:
+        return {}
+
+    def error_event(self, status: int, code: str | None, message: str) -> bytes:
+        return sse(self.error(status, code, message))
+
+    def sign(self, *content: Any) -> str:
+        """A signature that holds only for this content, format, key and model."""
+        names = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+        # A SigV4 header changes with each request, but not before its first slash.
+        key = [self.headers.get(name, "").partition("/")[0] for name in names]
+        signed = json.dumps([self.model_class, key, self.model, content], sort_keys=True)
+        return base64.b64encode(hashlib.sha384(signed.encode()).digest()).decode()
+
+    def verify(self, signature: str, *content: Any) -> None:
+        require(
+            signature and (not self.check_signatures or signature == self.sign(*content)),
+            "Invalid signature: the reasoning was altered, or made for another model or key.",
+        )
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Refusal(message)
+
+
+def check_keys(item: Json, allowed: str, what: str) -> None:
+    extra = sorted(item.keys() - allowed.split())
+    require(not extra, f"Unknown fields in {what}: {extra}.")
+
+
+def check_names(names: Sequence[str], pattern: str, what: str) -> None:
+    """Tool names, or call ids: each is legal, and none comes twice."""
+    for name in names:
+        require(re.fullmatch(pattern, name), f"The {what} {name!r} does not match {pattern}.")
+    require(len(set(names)) == len(names), f"Each {what} must be unique.")
+
+
+def check_pairs(turns: Iterable[tuple[list[str], list[str]]]) -> None:
+    """Given each turn's calls and results: a turn answers just the calls of the one before."""
+    waiting: list[str] = []
+    for calls, results in [*turns, ([], [])]:
+        for result in results:
+            require(result in waiting, f"The result {result!r} has no call just before it.")
+            waiting.remove(result)
+        require(not waiting, f"The calls {waiting} have no results just after them.")
+        waiting = list(calls)
+
+
+def walk(value: Any) -> Iterator[Json]:
+    """Every object in a JSON value."""
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from walk(item)
+
+
+def definitions(search: Search, deferred: Mapping[str, Json]) -> list[Json]:
+    if missing := [name for name in search.found if name not in deferred]:
+        raise ScriptError(f"search() finds {missing}, but the request defers {list(deferred)}.")
+    return [deferred[name] for name in search.found]
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{next(_ids):09d}"
+
+
+def arguments_text(call: ToolCall) -> str:
+    return dumps(call.arguments) if call.malformed is None else call.malformed
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def sse(data: Json) -> bytes:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {dumps(data)}\n\n".encode()
