@@ -77,7 +77,7 @@ def schema_checker(name: str, schema: Mapping[str, Any]) -> Callable[[Json], Non
 
     @functools.cache
     def validator() -> Any:
-        import jsonschema
+        import jsonschema  # type: ignore[import-untyped, unused-ignore]
         import referencing
 
         plain = codec.to_builtins(schema)

@@ -44,10 +44,10 @@ _definitions = weakref.WeakKeyDictionary()
 
 
 @overload
-def tool(fn: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
+def tool(fn: Callable[..., Any], **options: Unpack[_Options]) -> Tool: ...
 @overload
 def tool(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(fn: Any = EMPTY, /, **options: Any) -> Any:
+def tool(fn: Any = EMPTY, **options: Any) -> Any:
     """Make a tool of a typed function, or adjust a copy of a `Tool`. It is a decorator too.
 
     Args:

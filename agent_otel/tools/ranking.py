@@ -29,7 +29,7 @@ class LexicalRanker:
     """BM25F over names, descriptions and parameters."""
 
     def index(self, tools: Sequence[Tool], /) -> Rank:
-        index = LexicalIndex(tools)
+        index = lexical_index(tools)
 
         def rank(query: str, limit: int) -> list[Tool]:
             scores = index.scores(query)
@@ -45,8 +45,8 @@ _WEIGHTS = (3.0, 1.0, 0.5, 0.5)  # name, description, parameters' names, paramet
 class LexicalIndex:
     """Holds each term's finished score in each tool, so that a query only adds."""
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        documents = [[terms(text) for text in _fields(tool)] for tool in tools]
+    def __init__(self, tools: Sequence[Sequence[str]]) -> None:
+        documents = [[terms(text) for text in fields] for fields in tools]
         frequencies: dict[str, dict[int, float]] = defaultdict(dict)
         for field, weight in enumerate(_WEIGHTS):
             lengths = [len(document[field]) for document in documents if document[field]]
@@ -71,6 +71,14 @@ class LexicalIndex:
             for number, score in posting.items():
                 scores[number] = get(number, 0.0) + score
         return scores
+
+
+# A service that builds its agent for each request builds the same catalogue each time.
+_recent_index = functools.lru_cache(maxsize=8)(LexicalIndex)
+
+
+def lexical_index(tools: Sequence[Tool]) -> LexicalIndex:
+    return _recent_index(tuple(map(_fields, tools)))
 
 
 def _fields(tool: Tool) -> tuple[str, str, str, str]:

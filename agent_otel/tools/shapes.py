@@ -48,7 +48,8 @@ def record(fields: dict[str, Any]) -> Any:
     if any(map(uses_pydantic, fields.values())):
         import typing_extensions  # Before Python 3.12, pydantic takes no other TypedDict.
 
-        made: Any = typing_extensions.TypedDict("Fields", fields)  # type: ignore[misc]
+        make: Any = typing_extensions.TypedDict
+        made = make("Fields", fields)
         made.__pydantic_config__ = {"extra": "forbid"}
         return made
     return typing.TypedDict("Fields", fields)  # type: ignore[operator]
@@ -102,7 +103,7 @@ def _by_msgspec(hint: Any) -> Shape:
         msgspec.json.Decoder(hint, strict=strict, dec_hook=lambda kind, value: kind(value))
         for strict in (False, True)
     )
-    schema = _tidy(msgspec.json.schema(hint, schema_hook=_path_schema))
+    schema = _tidy(_in_written_order(msgspec.json.schema(hint, schema_hook=_path_schema), hint))
 
     def convert(value: Any) -> Any:
         _refuse_unknown_keys(value, schema, schema, "$")
@@ -110,6 +111,18 @@ def _by_msgspec(hint: Any) -> Shape:
         return (strict if _NOT_FINITE.search(data) else lax).decode(data)
 
     return Shape(schema, convert)
+
+
+def _in_written_order(schema: Json, hint: Any) -> Json:
+    """msgspec sorts a TypedDict's keys, but a model fills fields in the schema's order."""
+    kinds = [part for part in _parts(hint, set()) if hasattr(part, "__required_keys__")]
+    orders = {frozenset(kind.__annotations__): kind.__annotations__ for kind in kinds}
+    for node in schema.get("$defs", {}).values():
+        fields = node.get("properties", {})
+        if list(fields) == sorted(fields) and (order := orders.get(frozenset(fields))):
+            node["properties"] = {name: fields[name] for name in order}
+            node["required"] = [name for name in order if name in node.get("required", ())]
+    return schema
 
 
 def _refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str) -> None:
@@ -124,9 +137,8 @@ def _refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str) -> Non
         known, other = schema.get("properties", {}), schema.get("additionalProperties", {})
         for key, item in value.items():
             if key not in known and other is False:
-                raise ValueError(
-                    f"Unknown field `{key}` at `{path}`; the fields are: {', '.join(known) or 'none'}"
-                )
+                fields = ", ".join(known) or "none"
+                raise ValueError(f"Unknown field `{key}` at `{path}`; the fields are: {fields}")
             if isinstance(item, (dict, list)):
                 _refuse_unknown_keys(item, known.get(key, other), root, f"{path}.{key}")
     elif isinstance(value, list) and schema.get("items"):

@@ -133,4 +133,5 @@ class MethodTool(Tool):
         if instance is None:
             return self
         fields = {field.alias: getattr(self, field.name) for field in attrs.fields(Tool)}
-        return Tool(**fields | {"handler": types.MethodType(self.handler, instance)})
+        fields["handler"] = types.MethodType(self.handler, instance)
+        return Tool(**fields)

@@ -1,0 +1,126 @@
+"""Ranking by meaning as well as by words, with a small embedding model (the `hybrid` extra)."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from agent_otel import codec
+from agent_otel.errors import ConfigurationError
+from agent_otel.tools.ranking import Rank, lexical_index, split_name
+from agent_otel.tools.tool import Tool
+
+_MAX_TOKENS = 256
+_GRAPHS = ("onnx/model.onnx", "model.onnx")
+
+
+class HybridRanker:
+    """Adds the similarity of sentence embeddings to the lexical score.
+
+    `model` is a Hugging Face repository, or a folder with `tokenizer.json` and `model.onnx`
+    (or `onnx/model.onnx`), of a model that is meant for mean pooling. It is loaded by the first
+    search. One ranker can serve many catalogues, and remembers the descriptions that it has seen.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "Xenova/all-MiniLM-L6-v2") -> None:
+        if not all(map(importlib.util.find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
+            raise ConfigurationError("To use HybridRanker, install agent-otel's `hybrid` extra.")
+        self._model = os.path.expanduser(model)
+        self._files: tuple[Path, Path] | None = None
+        is_repository = isinstance(model, str) and model.count("/") == 1 and model[0].isalnum()
+        if os.path.isdir(self._model) or not is_repository:
+            self._files = _in_folder(Path(self._model))
+        self._lock = threading.Lock()
+        self._embedders: tuple[Callable[[str], Any], Callable[[str], Any]] | None = None
+
+    def __repr__(self) -> str:
+        return f"HybridRanker({self._model!r})"
+
+    def index(self, tools: Sequence[Tool], /) -> Rank:
+        import numpy as np
+
+        with self._lock:
+            if self._embedders is None:
+                embed = _load(*(self._files or _download(self._model)))
+                self._embedders = embed, functools.lru_cache(maxsize=20_000)(embed)
+        embed_query, embed_tool = self._embedders
+        vectors = np.stack([embed_tool(f"{split_name(t.name)}: {t.description}") for t in tools])
+        lexical = lexical_index(tools)
+
+        def rank(query: str, limit: int) -> list[Tool]:
+            # einsum stays on this thread, where `@` would start one for each core.
+            scores = np.einsum("ij,j->i", vectors, embed_query(query))
+            if words := lexical.scores(query):
+                bonus = _lexical_weight(query) / max(words.values())
+                scores[list(words)] += np.fromiter(words.values(), float) * bonus
+            return [tools[n] for n in np.argsort(-scores, kind="stable")[:limit]]
+
+        return rank
+
+
+def _lexical_weight(query: str) -> float:
+    """An English model gives noise for other scripts, so there the words count for more."""
+    letters = [letter for letter in query if letter.isalpha()]
+    return 0.2 + sum(letter > "\u024f" for letter in letters) / max(len(letters), 1)
+
+
+def _in_folder(folder: Path) -> tuple[Path, Path]:
+    graph = next((folder / name for name in _GRAPHS if (folder / name).is_file()), None)
+    if graph is None or not (folder / "tokenizer.json").is_file():
+        raise ConfigurationError(
+            f"{str(folder)!r} is no folder with tokenizer.json and model.onnx. Give HybridRanker "
+            "such a folder, or a Hugging Face repository as 'owner/name'."
+        )
+    return folder / "tokenizer.json", graph
+
+
+def _download(repository: str) -> tuple[Path, Path]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    def fetch(name: str) -> Path:
+        cached = try_to_load_from_cache(repository, name)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
+
+    try:
+        return fetch("tokenizer.json"), fetch(_GRAPHS[0])
+    except Exception as error:
+        raise ConfigurationError(
+            f"Cannot get tokenizer.json and {_GRAPHS[0]} of {repository!r} from Hugging Face "
+            f"({type(error).__name__}). Check the name, or give HybridRanker a folder."
+        ) from error
+
+
+def _load(tokenizer_file: Path, graph_file: Path) -> Callable[[str], Any]:
+    """A function from a text to its unit vector."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read on import.
+    import numpy as np
+    import onnxruntime
+    import tokenizers
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Leave the other cores to the service.
+    try:
+        session = onnxruntime.InferenceSession(graph_file, options, ["CPUExecutionProvider"])
+        editable = tokenizers.Tokenizer.from_file(tokenizer_file)
+        editable.padding, editable.truncation = None, tokenizers.Truncation(_MAX_TOKENS)
+        tokenizer = editable.compile()
+    except Exception as error:
+        raise ConfigurationError(
+            f"Cannot load the model in {str(tokenizer_file.parent)!r}: {error}. Download it again."
+        ) from error
+    wanted = [given.name for given in session.get_inputs()]
+
+    def embed(text: str) -> Any:
+        ids = np.array([tokenizer.encode(codec.clean(text)).ids], dtype=np.int64)
+        inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        vector = session.run(None, {name: inputs[name] for name in wanted})[0][0].mean(axis=0)
+        return vector / np.linalg.norm(vector)
+
+    return embed
