@@ -43,7 +43,7 @@ def tokens(amount: float | None) -> str:
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "?"
-    return "<$0.000001" if 0 < amount < 1e-6 else f"${amount:,.{6 if 0 < amount < 1e-3 else 4}f}"
+    return "<$0.000001" if 0 < amount < 1e-6 else f"${amount:,.{6 if 0 < amount < 1e-4 else 4}f}"
 
 
 def count(number: int, noun: str) -> str:

@@ -70,7 +70,7 @@ def _waterfall(trace: Trace, glyphs: str) -> Iterator[str]:
     used = [len(branch) + _width(name) for branch, name in zip(branches, names, strict=True)]
     column = min(max(used), _MAX_NAME + 3 * _MAX_INDENT)
     cells = min(40, max(16, shutil.get_terminal_size((110, 0)).columns - column - 46))
-    full, empty = glyphs[4:]
+    full, empty = list(glyphs[4:])
     yield ", ".join(
         [
             summary.headline(trace),
@@ -95,7 +95,7 @@ def _waterfall(trace: Trace, glyphs: str) -> Iterator[str]:
 
 def _branches(trace: Trace, glyphs: str) -> Iterator[str]:
     """The lines of the tree before each name. Past a depth, a number stands for the indent."""
-    tee, corner, upright, dash = glyphs[:4]
+    tee, corner, upright, dash = list(glyphs[:4])
     stems = [""] * (_MAX_INDENT + 1)
     for span in trace.spans:
         if span.parent is None:

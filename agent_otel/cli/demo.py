@@ -1,0 +1,166 @@
+"""`agent-otel demo`: a support agent with a tool search, a sub-agent and a failover."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import attrs
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from agent_otel import Agent, ToolSearch, flush, setup
+from agent_otel.cli import terminal
+from agent_otel.cli.back_office import BackOffice
+from agent_otel.errors import AgentError, ConfigurationError, ProviderError
+from agent_otel.model import Model
+from agent_otel.telemetry import cost, otlp
+from agent_otel.telemetry.trace_files import Trace, parse_traces, to_otlp_json
+from agent_otel.testing import FakeProvider, call, search
+
+PROMPT = "customer@example.com was charged twice for order 41. Please put it right."
+
+
+@attrs.frozen
+class Outcome:
+    """`exported` is None when no export was asked for."""
+
+    model: str | None
+    answer: str | None
+    failure: AgentError | None
+    otlp_json: bytes
+    traces: list[Trace]
+    exported: bool | None
+
+
+def support_agent(
+    models: Sequence[Model | str],
+    auditors_model: Model | str,
+    tracers: TracerProvider | None = None,
+) -> Agent[str]:
+    office = BackOffice()
+    auditor = Agent(
+        auditors_model,
+        name="auditor",
+        description="Checks whether a refund is owed.",
+        instructions="Read the order's payments and the refund policy. Say what is owed.",
+        tools=[office.list_payments, office.get_refund_policy],
+    )
+    everyday: list[Any] = [office.lookup_account, office.get_order]
+    tools = [getattr(office, name) for name in vars(BackOffice) if not name.startswith("_")]
+    rare = ToolSearch([tool for tool in tools if tool not in everyday], mode="auto")
+    return Agent(
+        models,
+        name="support",
+        instructions="You work in a shop's back office. Ask the auditor before any refund. "
+        "Search for the tools that you lack.",
+        tools=[*everyday, auditor.as_tool(), rare],
+        max_steps=8,
+        tracer_provider=tracers,
+    )
+
+
+def run(model: str | None, content: bool) -> Outcome:
+    # Exporters log every retry; `report` says once how the export went.
+    for name in ("opentelemetry", "agent_otel"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
+    exporting = bool(otlp.option("traces", "ENDPOINT")) and otlp.exporter_name("traces") == "otlp"
+    provider, spans = _tracer_provider(exporting), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    answer = failure = None
+    # Both load at first need, which would make the first call look slow.
+    importlib.import_module("agent_otel.providers.transport")
+    cost.has_price("openai", "gpt-5.4", None)
+    with _scripted() if model is None else contextlib.nullcontext(([model], model)) as models:
+        try:
+            agent = support_agent(models[0], models[1], provider)
+            answer = agent.run_sync(PROMPT, capture_content=content or None).text
+        except ConfigurationError:
+            raise
+        except AgentError as error:  # The trace of a failed run is worth seeing too.
+            failure = error
+    data = to_otlp_json(spans.get_finished_spans())
+    return Outcome(
+        model, answer, failure, data, parse_traces(data), flush(3) if exporting else None
+    )
+
+
+def report(outcome: Outcome) -> None:
+    if outcome.model is None:
+        print("The model is scripted: fake providers answer over HTTP on this machine.")
+        print("To use a real one, add --model provider:name.\n")
+    print(f"Prompt: {PROMPT}")
+    if outcome.answer is not None:
+        print("Answer:", "\n        ".join(map(terminal.safe, outcome.answer.split("\n"))))
+    print()
+    terminal.print_traces(outcome.traces)
+    print()
+    if outcome.exported is None:
+        print("Not exported: set OTEL_EXPORTER_OTLP_ENDPOINT to send the trace to a backend.")
+    elif outcome.exported:
+        print(f"Exported trace {outcome.traces[0].id} over OTLP.")
+    else:
+        print("agent-otel: The export failed. `agent-otel doctor` tells why.", file=sys.stderr)
+
+
+def _tracer_provider(exporting: bool) -> TracerProvider:
+    if otlp.sdk_disabled():
+        raise ConfigurationError("OTEL_SDK_DISABLED is true, so there would be no trace: unset it.")
+    service = os.environ.get("OTEL_SERVICE_NAME") or "agent-otel-demo"
+    provider = setup(service) if exporting else None
+    provider = provider or TracerProvider(resource=Resource.create({"service.name": service}))
+    provider.sampler = ALWAYS_ON  # Whatever OTEL_TRACES_SAMPLER says, this one run is wanted.
+    return provider
+
+
+@contextlib.contextmanager
+def _scripted() -> Iterator[tuple[list[Model], Model]]:
+    """The support agent's chain and the auditor's model, each behind a loopback port."""
+    first = [
+        _after(
+            0.09, call("lookup_account", email="customer@example.com"), call("get_order", order=41)
+        ),
+        _after(0.06, ProviderError("The server is overloaded.", status=503)),
+    ]
+    second = [
+        _after(
+            0.14,
+            search("refund", found=["issue_refund", "get_refund_policy"]),
+            call("auditor", prompt="Order 41 may have been charged twice. Is a refund owed?"),
+        ),
+        _after(0.08, call("issue_refund", order=41, dollars=49)),
+        _after(0.11, "Order 41 was charged $49 twice. I have refunded the second charge."),
+    ]
+    auditor = [
+        _after(0.05, call("list_payments", order=41), call("get_refund_policy")),
+        _after(0.06, "Yes. There are two charges of $49, and a duplicate is refunded in full."),
+    ]
+    with contextlib.ExitStack() as servers:
+
+        def serve(format: str, name: str, script: list[Any]) -> Model:
+            fake = FakeProvider(format, script)
+            servers.enter_context(fake.serve())
+            model = fake.model(name)  # It has a made-up key, so no real one is read.
+            with mock.patch.dict(os.environ, no_proxy="*"):
+                _ = model.endpoint  # The proxy is chosen here, once.
+            return model
+
+        yield (
+            [serve("openai", "gpt-5.4", first), serve("anthropic", "claude-sonnet-4-6", second)],
+            serve("openai", "gpt-5.4-mini", auditor),
+        )
+
+
+def _after(seconds: float, *parts: object) -> Any:
+    """A script entry that takes a moment, as a model would."""
+    return lambda _: asyncio.sleep(seconds, list(parts))
