@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import re
-from typing import Any
+from typing import Any, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -33,6 +33,7 @@ from agent_otel.model import Deltas, ModelRequest, Toolset
 from agent_otel.providers import aws
 from agent_otel.providers.base import (
     HTTPModel,
+    HTTPOptions,
     StreamDecoder,
     from_environment,
     incomplete_stream,
@@ -40,6 +41,7 @@ from agent_otel.providers.base import (
 )
 from agent_otel.providers.failures import error_from
 from agent_otel.results import NO_USAGE, ModelResponse, Usage
+from agent_otel.tools.shapes import map_children
 
 _FINISH_REASONS = {
     "max_tokens": "length",
@@ -48,9 +50,18 @@ _FINISH_REASONS = {
     "guardrail_intervened": "content_filter",
     "refusal": "content_filter",
 }
-_THINKING_BUDGETS = {"low": 1024, "medium": 4096, "high": 16384}
+_THINKING_BUDGETS = {"low": 1024, "medium": 4096, "high": 12288}
 _BUDGETED_CLAUDE = re.compile(r"claude-(3|[a-z]+-4-([0-5]\b|\d{8}))")
 _NO_JSON_MODE = re.compile(r"amazon\.|meta\.|claude-(3|[a-z]+-4-(1\b|\d{8}))")
+# Schema keywords that Bedrock refuses. The answer is still checked against them.
+_LIMITS = re.compile(r"(exclusive)?[Mm](in|ax)imum|multipleOf|m(in|ax)Items|pattern")
+
+# These refuse earlier thinking once anything before it changes, as a tool search changes the tools.
+_BINDING_CLAUDE = re.compile(r"claude-[a-z]+-(5-[1-9]\b|[6-9])")
+_DROP_STALE_THINKING = {
+    "thinking": {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}},
+    "anthropic_beta": ["thinking-binding-controls-2026-08-01"],
+}
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 _ANSWER_NOW = {"role": "user", "content": [{"text": "Answer now, without calling any tool."}]}
@@ -76,7 +87,9 @@ class Bedrock(HTTPModel):
     key_variables = ("AWS_BEARER_TOKEN_BEDROCK",)
     url_variables = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL")
 
-    def __init__(self, model: str, *, region: str | None = None, **common: Any) -> None:
+    def __init__(
+        self, model: str, *, region: str | None = None, **common: Unpack[HTTPOptions]
+    ) -> None:
         super().__init__(model, **common)
         self._region = region
         self._signer = aws.Signer()
@@ -148,15 +161,14 @@ class Bedrock(HTTPModel):
         if last["role"] != item["role"]:
             return None
         # Other families refuse tool results and anything else in one turn.
-        after_results = "toolResult" in last["content"][-1] and last["role"] == "user"
-        if after_results and "toolResult" not in item["content"][0]:  # noqa: SIM102
-            if not (self._claude or self._nova):
-                return [last, {"role": "assistant", "content": [{"text": "(noted)"}]}, item]
+        mixed = "toolResult" in last["content"][0] and "toolResult" not in item["content"][0]
+        if mixed and last["role"] == "user" and not (self._claude or self._nova):
+            return [last, {"role": "assistant", "content": [{"text": "(noted)"}]}, item]
         return [{"role": last["role"], "content": last["content"] + item["content"]}]
 
     def body(self, request: ModelRequest) -> bytes:
-        numbers = itertools.count(1)
-        return re.sub(_NUMBER.encode(), lambda _: b"%d" % next(numbers), super().body(request))
+        first, *rest = super().body(request).split(_NUMBER.encode())
+        return b"".join([first, *(b"%d%b" % pair for pair in enumerate(rest, 1))])
 
     def encode_request(
         self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
@@ -169,14 +181,14 @@ class Bedrock(HTTPModel):
         if request.instructions and request.instructions.strip():
             system.append({"text": request.instructions})
         if output := request.output:
-            schema = codec.encode(output.schema).decode()
             if output.strict and not _NO_JSON_MODE.search(self.model):
+                schema = codec.encode(_without_limits(output.strict)).decode()
                 structure = {"jsonSchema": {"name": output.name, "schema": schema}}
                 text_format = {"type": "json_schema", "structure": structure}
                 body.setdefault("outputConfig", {})["textFormat"] = text_format
             else:
-                ask = f"Give your final answer as bare JSON that fits this: {schema}"
-                system.append({"text": ask})
+                schema = codec.encode(output.schema).decode()
+                system.append({"text": f"Give your final answer as bare JSON that fits: {schema}"})
         if system:
             body["system"] = [*system, _CACHE_POINT] if caching else system
         if tools is not None:
@@ -206,30 +218,26 @@ class Bedrock(HTTPModel):
 
     def _settings(self, request: ModelRequest, forced: bool) -> Json:
         settings = request.settings
-        limits = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
+        effort = None if settings.reasoning_effort == "none" else settings.reasoning_effort
+        limits: Json = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
         body: Json = {}
         fields: Json = {}
-        effort = settings.reasoning_effort
-        if effort is None or effort == "none":
-            pass
-        elif self._nova:
+        if effort and self._nova:
             fields["reasoningConfig"] = {"type": "enabled", "maxReasoningEffort": effort}
-        elif "gpt-oss" in self.model:
+        elif effort and "gpt-oss" in self.model:
             fields["reasoning_effort"] = effort
-        elif not _BUDGETED_CLAUDE.search(self.model):
+        elif effort and _BUDGETED_CLAUDE.search(self.model):
+            limit = settings.max_tokens or 2 * _THINKING_BUDGETS[effort] + 4096
+            budget = max(1024, min(_THINKING_BUDGETS[effort], limit // 2))
+            if budget < limit and not forced and self._may_think(request.messages):
+                fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
+                limits["maxTokens"] = limit
+        elif effort:
             body["outputConfig"] = {"effort": effort}
             if self._claude and not forced:
                 fields["thinking"] = {"type": "adaptive"}
-        elif not forced and self._may_think(request.messages):
-            budget = _THINKING_BUDGETS[effort]
-            limit = limits["maxTokens"] = settings.max_tokens or budget + 8192
-            if limit <= 1024:
-                raise ConfigurationError(
-                    f"{self.model} needs max_tokens above 1024 to think: "
-                    "raise it, or leave reasoning_effort out."
-                )
-            budget = max(1024, min(budget, limit // 2)) if budget >= limit else budget
-            fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
+        if _BINDING_CLAUDE.search(self.model) and not forced:
+            fields = _DROP_STALE_THINKING
         if "thinking" in fields:
             limits["temperature"] = None  # Claude refuses one while it thinks.
         if fields:
@@ -261,6 +269,14 @@ class Bedrock(HTTPModel):
 
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
         return _Stream(self, deltas)
+
+
+def _without_limits(schema: Json) -> Json:
+    limits = {key: value for key, value in schema.items() if _LIMITS.fullmatch(key)}
+    kept = {key: value for key, value in schema.items() if key not in limits}
+    if limits:
+        kept["description"] = f"{kept.get('description', '')} {limits}".strip()
+    return map_children(kept, _without_limits)
 
 
 def _encode_attachment(file: Attachment) -> Json:
@@ -348,6 +364,7 @@ class _Stream(StreamDecoder):
         event = codec.decode(data)
         if "contentBlockIndex" not in event:
             self._body.update(event)
+            self.finished = "stopReason" in self._body and "usage" in self._body
             return
         start, pieces = self._blocks[event["contentBlockIndex"]]
         start.update(event.get("start", ()))

@@ -128,7 +128,7 @@ class Gemini(HTTPModel):
             forced = request.tool_choice not in (None, "none")
             if tools is not None and (forced or self._before_gemini_3):
                 schema = codec.encode(request.output.schema).decode()
-                system.append(f"Give your final answer as bare JSON that fits this: {schema}")
+                system.append(f"Give your final answer as bare JSON that fits: {schema}")
             else:
                 config["responseMimeType"] = "application/json"
                 config["responseJsonSchema"] = request.output.schema
@@ -293,9 +293,10 @@ class _Stream(StreamDecoder):
                 (self.deltas.reasoning if part.get("thought") else self.deltas.text)(text)
             elif "functionCall" in part:
                 self.deltas.tool_call()
+        self.finished = bool(self._reply.reason or self._reply.blocked)
 
     def response(self) -> ModelResponse:
-        if not (self._reply.reason or self._reply.blocked):
+        if not self.finished:
             raise incomplete_stream()
         return self._reply.finish()
 
