@@ -63,7 +63,7 @@ class Anthropic(HTTPModel):
         self, model: str, *, version: str = "2023-06-01", tool_search: bool = True, **common: Any
     ) -> None:
         super().__init__(model, **common)
-        self.version = version
+        self.version = self._headers.get("anthropic-version", version)
         self.supports_tool_search = self.defers_tools = tool_search
         self._generation = claude.Generation(model)
         # Kept apart from the other options, since some requests must go without it.
@@ -87,8 +87,8 @@ class Anthropic(HTTPModel):
         Otherwise the newest models refuse that history for good. It takes a beta header, which
         a gateway may not pass on and the user's own replaces.
         """
-        betas = [value for name, value in self._headers.items() if name.lower() == "anthropic-beta"]
-        arrives = self.base_url == self.default_url and all(_BINDING_BETA in b for b in betas)
+        betas = self._headers.get("anthropic-beta", _BINDING_BETA)
+        arrives = self.base_url == self.default_url and _BINDING_BETA in betas
         return self._generation.binds_thinking and arrives
 
     def body(self, request: ModelRequest) -> bytes:

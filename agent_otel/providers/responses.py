@@ -65,9 +65,10 @@ class _Responses(HTTPModel):
         # Item ids tie reasoning to what follows it, so a reply goes back whole or with no ids.
         if message.source and all(_unchanged(part, tools) for part in parts):
             return _replay(parts, tools)
-        texts = [p.text for p in parts if type(p) is Text and p.text]
-        calls = [_call(part, tools) for part in parts if type(part) is ToolCall]
-        return [{"role": "assistant", "content": text} for text in texts] + calls
+        text = "\n\n".join([part.text for part in parts if type(part) is Text and part.text])
+        # OpenAI infers the type; llama-server does not.
+        said = [{"type": "message", "role": "assistant", "content": text}] if text else []
+        return said + [_call(part, tools) for part in parts if type(part) is ToolCall]
 
     def encode_request(
         self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
@@ -174,9 +175,8 @@ class AzureOpenAI(_Responses):
         return {"api-key": key}
 
     def request_headers(self) -> dict[str, str]:
-        host = urlsplit(self.base_url).hostname or ""
-        own = {name.lower() for name in self._headers} & {"authorization", "api-key"}
-        if host.endswith(".azure.com") and not (self.api_key or own or self.http_client):
+        has_key = self.api_key or "api-key" in self._headers or self._has_own_key()
+        if not has_key and (urlsplit(self.base_url).hostname or "").endswith(".azure.com"):
             raise ConfigurationError(
                 f"{self.provider}:{self.model} has no API key: "
                 "set AZURE_OPENAI_API_KEY or pass api_key=."
