@@ -102,13 +102,13 @@ def _check_export() -> str | None:
     _row("service", f"{resource.attributes['service.name']!s}, unless setup() names one")
     _row("traces", f"{_public_url(target.url)} over {target.protocol}")
     _row("headers", ", ".join(target.headers) or "none")
-    _row("sampler", TracerProvider(shutdown_on_exit=False).sampler.get_description())
+    _row("sampler", os.environ.get("OTEL_TRACES_SAMPLER") or "parentbased_always_on")
     _row("prices", "installed" if importlib.util.find_spec("genai_prices") else "no `cost` extra")
 
     answer = target.probe(_SECONDS)
     # The exporter takes any redirect or web page for success.
     misled = isinstance(answer.status, int) and answer.status < 400 and not _is_otlp(answer)
-    if misled or not _send_span(target, resource):
+    if answer.unreached or misled or not _send_span(target, resource):
         return _cause(target, answer)
     _row("metrics", _metrics())
     return None
@@ -120,7 +120,7 @@ def _send_span(target: Target, resource: Resource) -> bool:
     span = provider.get_tracer("agent_otel").start_span("agent-otel doctor")
     span.end()
     try:
-        exporter = target.exporter(timeout=_SECONDS)
+        exporter = target.exporter_factory()(timeout=_SECONDS)
     except Exception as error:
         raise ConfigurationError(f"The exporter refused its settings: {error}") from None
     try:
@@ -154,7 +154,7 @@ def _cause(target: Target, answer: Answer) -> str:
     known = (
         cause for text, cause in _CONNECTION_CAUSES.items() if re.search(text, answer.detail, re.I)
     )
-    if status in (None, "UNAVAILABLE", "DEADLINE_EXCEEDED") and (cause := next(known, None)):
+    if answer.unreached and (cause := next(known, None)):
         return cause
     if mismatch := _mismatch(target, answer):
         return mismatch
@@ -196,8 +196,6 @@ def _mismatch(target: Target, answer: Answer) -> str | None:
             )
     if not target.tls:
         secure = attrs.evolve(target, url=f"https://{host}").probe(_SECONDS, anonymous=True)
-        if secure.status not in (None, "UNAVAILABLE", "DEADLINE_EXCEEDED") or re.search(
-            "certificate", secure.detail, re.I
-        ):
+        if not secure.unreached or re.search("certificate", secure.detail, re.I):
             return f"TLS: the server requires it. Start {_ENDPOINT} with https://."
     return None

@@ -122,7 +122,7 @@ class SpanSender(Sender, SpanProcessor):
         self._batch = max(int(_number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)), 1)
         delay = _number("OTEL_BSP_SCHEDULE_DELAY", 5000) / 1000
         self._wake_at = min(self._batch, self._limit) if delay else 1
-        super().__init__(target.exporter if target else ConsoleSpanExporter, delay)
+        super().__init__(target.exporter_factory() if target else ConsoleSpanExporter, delay)
 
     def _reset(self) -> None:
         super()._reset()
@@ -183,14 +183,14 @@ class MetricSender(Sender):
         self._probe_at = 0.0
         # Both protocols read the same preferences, and gRPC is best not started before a fork.
         self.preferences = (
-            attrs.evolve(target, protocol=otlp.HTTP).exporter()
+            attrs.evolve(target, protocol=otlp.HTTP).exporter_factory()()
             if target
             else ConsoleMetricExporter()
         )
         self._reader = _Reader(self)
         self.provider = MeterProvider([self._reader], resource, shutdown_on_exit=False)
         self.collecting = threading.RLock()
-        super().__init__(target.exporter if target else ConsoleMetricExporter, interval)
+        super().__init__(target.exporter_factory() if target else ConsoleMetricExporter, interval)
 
     def after_fork(self) -> None:
         # A new reader counts from zero. The old one would report the parent's totals again.

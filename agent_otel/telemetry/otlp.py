@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -55,6 +57,10 @@ class Answer:
 
     status: int | str | None
     detail: str = ""
+
+    @property
+    def unreached(self) -> bool:
+        return self.status in (None, "UNAVAILABLE", "DEADLINE_EXCEEDED")
 
     @property
     def unserved(self) -> bool:
@@ -110,14 +116,16 @@ class Target:
             return insecure != "true"
         return scheme != "http"
 
-    def exporter(self, **arguments: Any) -> Any:
-        """The SDK's exporter. gRPC is imported only by those who use it."""
+    def exporter_factory(self) -> Callable[..., Any]:
+        """Makes the SDK's exporter. It is imported here: two threads that race to do so fail."""
         package = f"opentelemetry.exporter.otlp.proto.{'grpc' if self.protocol == GRPC else 'http'}"
         if self.signal == "traces":
             make = importlib.import_module(f"{package}.trace_exporter").OTLPSpanExporter
         else:
             make = importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter
-        return make(endpoint=self.url, **arguments)
+        if self.protocol == HTTP and option(self.signal, "CERTIFICATE"):
+            return lambda **more: make(endpoint=self.url, session=_pinned_session(), **more)
+        return functools.partial(make, endpoint=self.url)
 
     def probe(self, timeout: float, *, anonymous: bool = False) -> Answer:
         """Send an empty request. An exporter would log the answer and not return it."""
@@ -161,3 +169,13 @@ class Target:
             except ValueError:
                 return Answer(None, "a header is not legal in gRPC")
         return Answer("OK")
+
+
+def _pinned_session() -> Any:
+    """`requests` lets REQUESTS_CA_BUNDLE beat a session's authority, but not a request's."""
+    import requests
+
+    session: Any = requests.Session()
+    send = session.request
+    session.request = lambda **arguments: send(verify=session.verify, **arguments)
+    return session
