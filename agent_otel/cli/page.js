@@ -144,6 +144,7 @@ function describe(index) {
     make("p", "muted", [row.time, row.tokens && row.tokens + " tokens", row.cost, row.note].filter(Boolean).join(" · ")),
     make("p", "", badges(row).flatMap((badge) => [badge, " "])),
     span.status && make("div", "message error", span.status),
+    span.attributes["agent_otel.input.offset"] > 0 && make("p", "muted", "Earlier messages are on earlier calls."),
     content.flatMap(([key, title]) => [make("h3", "", title), drawContent(key, span.attributes[key])].flat()),
     row.kind === "model" && !content.length && make("p", "muted", "No messages: content capture was off."),
     span.events.flatMap(([name, after, attributes]) =>

@@ -134,7 +134,7 @@ def parse_traces(data: bytes) -> list[Trace]:
 
 def to_otlp_json(spans: Sequence[ReadableSpan]) -> bytes:
     """The SDK's spans as one line of OTLP JSON."""
-    from google.protobuf.json_format import MessageToDict
+    from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped, unused-ignore]
     from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
     document = MessageToDict(encode_spans(spans), use_integers_for_enums=True)

@@ -9,7 +9,10 @@ EPOCH = 1_700_000_000 * 10**9
 def attribute(key, value):
     kinds = {str: "stringValue", int: "intValue", float: "doubleValue", bool: "boolValue"}
     if isinstance(value, list):
-        return {"key": key, "value": {"arrayValue": {"values": [{"stringValue": v} for v in value]}}}
+        return {
+            "key": key,
+            "value": {"arrayValue": {"values": [{"stringValue": v} for v in value]}},
+        }
     return {"key": key, "value": {kinds[type(value)]: str(value) if type(value) is int else value}}
 
 
