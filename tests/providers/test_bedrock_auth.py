@@ -122,3 +122,13 @@ async def test_a_gateway_with_a_key_needs_no_region(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "http://127.0.0.1:9/")
     (request,) = await send(model="m", api_key="key")
     assert request.url == "http://127.0.0.1:9/model/m/converse"
+
+
+async def test_streaming_without_botocore_names_the_extra_before_any_request(monkeypatch):
+    monkeypatch.setitem(sys.modules, "botocore.eventstream", None)
+    model, wire = bedrock()
+    with pytest.raises(ConfigurationError, match="`botocore` extra"):
+        async with Agent(model, name="a").stream("Hi") as events:
+            async for _ in events:
+                pass
+    assert not wire.requests
