@@ -53,7 +53,8 @@ class Spans(SpanExporter):
         await run()
         self.take_count()
         self._kept = None
-        groups = [item.attributes or {} for span in kept for item in (span, *span.events)]
+        groups = [span.attributes or {} for span in kept]
+        groups += [event.attributes or {} for span in kept for event in span.events]
         return {key for group in groups for key, value in group.items() if CANARY in str(value)}
 
 

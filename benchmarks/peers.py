@@ -104,7 +104,7 @@ def show(figures: Figures, names: list[str]) -> None:
     ratios = []
     for title, samples in figures.items():
         medians = {name: statistics.median(samples[name]) for name in names}
-        cells = [f"{m:g}" if title == SPANS else report.figure(m) for m in medians.values()]
+        cells = [report.figure(median) for median in medians.values()]
         if peers and title != SPANS:
             ratio = min(medians[name] for name in peers) / medians[OURS]
             cells.append(f"**{ratio:.1f}x**")

@@ -1,23 +1,32 @@
-"""A model provider on loopback, in a process of its own so that its CPU time is not measured.
+"""A model provider and an OTLP sink on loopback, in a process whose CPU time is not measured.
 
-It keeps no state and parses no request: the URL gives the workload, and counting the calls in the
-body gives the step. Replies are encoded once. So it keeps up with thousands of runs at once.
+The URL gives the format and the workload, and counting the calls in the body gives the step. No
+request is parsed and each reply is encoded once, so it keeps up with thousands of runs at once.
 """
 
 import asyncio
 import contextlib
-import functools
 import json
 import resource
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import grpc
 from aiohttp import web
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.workload import DESCRIPTION, MODEL, PROMPT, RESULT, Workload
+
+Reply = tuple[str, list[bytes]]
+"""A content type, and the chunks to write."""
+
+replies: dict[tuple[str, Workload, int], Reply] = {}
+stats: Counter[str] = Counter(bytes=0, spans=0)
+"""What `GET /stats` gives: bytes to and from models, spans received, and the gRPC port."""
 
 
 @contextlib.contextmanager
@@ -33,7 +42,7 @@ def running() -> Iterator[str]:
         yield process.stdout.readline().strip() or sys.exit("The provider did not start.")
 
 
-def chat_reply(workload: Workload, step: int, stream: bool) -> list[bytes]:
+def chat_reply(workload: Workload, step: int) -> Reply:
     """A Chat Completions body, or the events of a stream."""
     calls = [
         (f"call_{step}_{n}", name, json.dumps(arguments))
@@ -51,12 +60,12 @@ def chat_reply(workload: Workload, step: int, stream: bool) -> list[bytes]:
         function = {"name": name, "arguments": arguments}
         return {"id": call_id, "type": "function", "function": function}
 
-    if not stream:
+    if not workload.stream:
         message: dict[str, Any] = {"role": "assistant", "content": "".join(words) or None}
         if calls:
             message["tool_calls"] = [call(*fields) for fields in calls]
         choice = {"index": 0, "message": message, "finish_reason": finish}
-        return [encode("chat.completion", [choice], usage=usage)]
+        return "application/json", [encode("chat.completion", [choice], usage=usage)]
 
     deltas: list[Any] = [{"role": "assistant", "content": ""}, *({"content": w} for w in words)]
     for index, (call_id, name, arguments) in enumerate(calls):
@@ -66,14 +75,20 @@ def chat_reply(workload: Workload, step: int, stream: bool) -> list[bytes]:
     choices.append({"index": 0, "delta": {}, "finish_reason": finish})
     events = [encode("chat.completion.chunk", [choice]) for choice in choices]
     events += [encode("chat.completion.chunk", [], usage=usage), b"[DONE]"]
-    return [b"data: %s\n\n" % event for event in events]
+    return "text/event-stream", [b"data: %s\n\n" % event for event in events]
 
 
-@functools.cache
-def reply(wire: str, workload: Workload, step: int) -> tuple[str, list[bytes]]:
-    """The content type, and the chunks to write."""
-    content_type = "text/event-stream" if workload.stream else "application/json"
-    return content_type, chat_reply(workload, step, workload.stream)
+async def kit_reply(request: web.Request, wire: str, workload: Workload, step: int) -> Reply:
+    """What the test kit's fake answers, for the formats that only we are timed on."""
+    from agent_otel.testing import FakeProvider, call
+
+    calls = [call(name, **arguments) for name, arguments in workload.tool_calls(step)]
+    fake = FakeProvider(wire, [calls or "".join(workload.answer())], check_signatures=False)
+    url, headers, body = str(request.url), list(request.headers.items()), await request.read()
+    async with fake.http_client.stream("POST", url, headers=headers, content=body) as response:
+        if fake.refusals:
+            raise web.HTTPBadRequest(text=fake.refusals[0])
+        return response.headers["content-type"], [chunk async for chunk in response.aiter_raw()]
 
 
 def shortfall(workload: Workload, body: bytes, turn: bytes, calls: int) -> str | None:
@@ -94,7 +109,15 @@ async def answer(request: web.Request) -> web.StreamResponse:
     calls = turn.count(workload.key.encode())
     if problem := shortfall(workload, body, turn, calls):
         return web.json_response({"error": {"message": problem}}, status=400)
-    content_type, chunks = reply(request.match_info["wire"], workload, calls // workload.parallel)
+    key = wire, _, step = request.match_info["wire"], workload, calls // workload.parallel
+    if wire == "down":
+        return web.json_response({"error": {"message": "Overloaded."}}, status=503)
+    if key not in replies:
+        replies[key] = (
+            chat_reply(workload, step) if wire == "chat" else await kit_reply(request, *key)
+        )
+    content_type, chunks = replies[key]
+    stats["bytes"] += len(body) + sum(map(len, chunks))
     if workload.delay_ms:
         await asyncio.sleep(workload.delay_ms / 1000)
     if not workload.stream:
@@ -107,8 +130,40 @@ async def answer(request: web.Request) -> web.StreamResponse:
     return response
 
 
+async def take_spans(body: bytes, *_: object) -> bytes:
+    for group in ExportTraceServiceRequest.FromString(body).resource_spans:
+        stats["spans"] += sum(len(scope.spans) for scope in group.scope_spans)
+    return b""
+
+
+async def drop(body: bytes, *_: object) -> bytes:
+    return b""
+
+
+SINKS = {"traces": take_spans, "metrics": drop}
+
+
+async def sink(request: web.Request) -> web.Response:
+    body = await SINKS[request.match_info["signal"]](await request.read())
+    return web.Response(body=body, content_type="application/x-protobuf")
+
+
+async def give_stats(_: web.Request) -> web.Response:
+    return web.json_response(stats)
+
+
 async def serve() -> None:
+    collector = grpc.aio.server()
+    for service, signal in (("trace.v1.Trace", "traces"), ("metrics.v1.Metrics", "metrics")):
+        methods = {"Export": grpc.unary_unary_rpc_method_handler(SINKS[signal])}
+        name = f"opentelemetry.proto.collector.{service}Service"
+        collector.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+    stats["grpc_port"] = collector.add_insecure_port("127.0.0.1:0")
+    await collector.start()
+
     app = web.Application(client_max_size=2**30)
+    app.router.add_get("/stats", give_stats)
+    app.router.add_post("/v1/{signal}", sink)
     app.router.add_post("/{wire}/{workload}/{path:.*}", answer)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
@@ -116,6 +171,7 @@ async def serve() -> None:
     print(f"http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
     await asyncio.to_thread(sys.stdin.read)  # It closes when the parent ends, however that is.
     await runner.cleanup()
+    await collector.stop(None)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from pathlib import Path
 
 
 def figure(value: float) -> str:
-    """About three significant digits."""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    """About three significant digits, and no decimals on a count."""
+    return f"{value:,.{0 if value >= 100 or value % 1 == 0 else 1 if value >= 10 else 2}f}"
 
 
 def row(cells: Iterable[str | float]) -> None:

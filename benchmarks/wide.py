@@ -1,0 +1,222 @@
+"""agent_otel alone: each feature, through each interface, on small and large inputs."""
+
+import argparse
+import asyncio
+import cProfile
+import dataclasses
+import fnmatch
+import pstats
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent_otel import Attachment, Budget, Failover, Message, Middleware
+from benchmarks import commands, provider, report
+from benchmarks.cases import MODELS, Bench, Case, isolated
+from benchmarks.workload import PROMPT, Workload
+
+
+@dataclasses.dataclass
+class Row:
+    id: int
+    name: str
+    paid: bool
+
+
+@dataclasses.dataclass
+class Ledger:
+    rows: list[Row]
+
+
+def keywords(**given: object) -> Callable[[], dict[str, Any]]:
+    return lambda: given
+
+
+capture = keywords(capture_content=True)
+
+
+def pydantic_output() -> dict[str, Any]:
+    from pydantic import create_model
+
+    return {"output_type": create_model("Ledger", rows=(list[Row], ...))}
+
+
+def history(turns: int) -> dict[str, Any]:
+    return {"history": [Message.user("Why? " * 40), Message.assistant("Because. " * 100)] * turns}
+
+
+def image(size: int) -> dict[str, Any]:
+    return {"prompt": [PROMPT, Attachment("image/png", bytes(size))]}
+
+
+SMALL = Workload()
+LARGE = Workload(steps=25, tools=200, result_bytes=20_000)
+STREAM = Workload(stream=True)
+LONG_STREAM = Workload(steps=2, stream=True, deltas=5000)
+SIZES = {"small": SMALL, "large": LARGE}
+SHAPES = {**SIZES, "stream/small": STREAM, "stream/large": LONG_STREAM}
+
+# Each of these runs on both SIZES.
+FEATURES = {
+    "sync-tools": Case(sync_tools=True),
+    "no-sdk": Case(telemetry="none"),
+    "capture": Case(agent=capture),
+    "metrics": Case(telemetry="metrics"),
+    "cost": Case(cost=True),
+    "otlp-http": Case(telemetry="http/protobuf"),
+    "otlp-grpc": Case(telemetry="grpc"),
+    "all-on": Case(telemetry="http/protobuf", cost=True, agent=capture),
+    "listener": Case(agent=keywords(listeners=[lambda event: event.to_dict()])),
+    "middleware": Case(agent=keywords(middleware=[Middleware()] * 3)),
+    "budget": Case(agent=keywords(budget=Budget(tokens=10**9, tool_calls=999, seconds=99))),
+    "failover": Case(failover=True, agent=keywords(failover=Failover(cooldown=0))),
+    "agent-per-request": Case(rebuild=True),
+}
+CASES: dict[str, Case | Callable[[str, Path], list[str]]] = {
+    **{f"{wire}/{name}": Case(w, wire) for wire in MODELS for name, w in SHAPES.items()},
+    **{f"sync/{name}": Case(w, sync=True) for name, w in SHAPES.items()},
+    "sync/32-threads": Case(Workload(at_once=32), sync=True),
+    "sync/32-threads/sync-tools": Case(Workload(at_once=32), sync=True, sync_tools=True),
+    "sync/32-threads/stream": Case(Workload(at_once=32, stream=True), sync=True),
+    **{
+        f"{name}/{size}": case._replace(workload=workload)
+        for name, case in FEATURES.items()
+        for size, workload in SIZES.items()
+    },
+    "metrics/stream": Case(LONG_STREAM, telemetry="metrics"),
+    "no-tools": Case(Workload(steps=1, tools=0)),
+    "parallel/4": Case(Workload(parallel=4)),
+    "parallel/100": Case(Workload(steps=2, parallel=100)),
+    "parallel/4/sync-tools": Case(Workload(parallel=4), sync_tools=True),
+    "parallel/100/sync-tools": Case(Workload(steps=2, parallel=100), sync_tools=True),
+    "sub-agents/1": Case(Workload(steps=2, kind="delegate")),
+    "sub-agents/50": Case(Workload(steps=2, parallel=50, kind="delegate")),
+    "search/30": Case(Workload(kind="search")),
+    "search/5000": Case(Workload(tools=5000, kind="search")),
+    "search/500/agent-per-request": Case(Workload(tools=500, kind="search"), rebuild=True),
+    **{
+        f"typed/{name}/{rows}": Case(Workload(steps=2, deltas=rows, kind="typed"), agent=output)
+        for name, output in [
+            ("dataclass", keywords(output_type=Ledger)),
+            ("pydantic", pydantic_output),
+        ]
+        for rows in (3, 5000)
+    },
+    "history/10": Case(options=partial(history, 10)),
+    "history/500": Case(options=partial(history, 500)),
+    "history/500/capture": Case(options=partial(history, 500), agent=capture),
+    "stored/1-turn": Case(turns=1),
+    "stored/50-turns": Case(turns=50),
+    "image/20kb": Case(options=partial(image, 20_000)),
+    "image/4mb": Case(options=partial(image, 4_000_000)),
+    "show/15": partial(commands.show, spans=15),
+    "show/100000": partial(commands.show, spans=100_000),
+    "show/100000/html": partial(commands.show, spans=100_000, html=True),
+    "pytest/1/off": partial(commands.pytest, tests=1, plugin=False),
+    "pytest/1/on": partial(commands.pytest, tests=1, plugin=True),
+    "pytest/1/traces": partial(commands.pytest, tests=1, plugin=True, traced=True),
+    "pytest/1000/off": partial(commands.pytest, tests=1000, plugin=False),
+    "pytest/1000/on": partial(commands.pytest, tests=1000, plugin=True),
+    "pytest/1000/traces": partial(commands.pytest, tests=1000, plugin=True, traced=True),
+}
+COLUMNS = {"cpu_ms": "CPU ms", "wall_ms": "Wall ms", "spans": "Spans", "wire_kb": "KB on the wire"}
+
+
+async def time_runs(bench: Bench, options: argparse.Namespace) -> list[dict[str, float]]:
+    await bench.sample(0)
+    return [await bench.sample(options.seconds) for _ in range(options.repeats)]
+
+
+async def profile_runs(bench: Bench, profiles: list[cProfile.Profile], seconds: float) -> None:
+    await bench.sample(0)
+    for profile in profiles:
+        profile.clear()
+    with profiles[0]:
+        found = await bench.sample(seconds)
+    print(f"{found['runs']} runs. Time in a poll, a lock or a queue is waiting, not CPU.")
+
+
+def time_command(arguments: list[str], folder: str) -> dict[str, float]:
+    def cpu() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    used, start = cpu(), time.perf_counter()
+    subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+    return {"cpu_ms": (cpu() - used) * 1000, "wall_ms": (time.perf_counter() - start) * 1000}
+
+
+def measure(name: str, url: str, folder: str, options: argparse.Namespace) -> dict[str, float]:
+    case = CASES[name]
+    if isinstance(case, Case):
+        samples = asyncio.run(time_runs(Bench(case, url, folder), options))
+    else:
+        arguments = case(url, Path(folder))
+        samples = [time_command(arguments, folder) for _ in range(options.repeats)]
+    return {key: statistics.median(found[key] for found in samples) for key in samples[0]}
+
+
+def profile(name: str, url: str, folder: str, options: argparse.Namespace) -> None:
+    case = CASES[name]
+    if isinstance(case, Case):
+        profiles = [cProfile.Profile()]
+
+        def follow_thread(*_: object) -> None:
+            profiles.append(own := cProfile.Profile())
+            own.enable()
+
+        if sys.version_info < (3, 12):  # Since then, one profile covers every thread.
+            threading.setprofile(follow_thread)
+        asyncio.run(profile_runs(Bench(case, url, folder), profiles, max(options.seconds, 2)))
+        stats = pstats.Stats(*[each for each in profiles if each.getstats()])
+    else:
+        time_command(["-m", "cProfile", "-o", "profile", *case(url, Path(folder))], folder)
+        stats = pstats.Stats(f"{folder}/profile")
+    stats.sort_stats("tottime").print_stats(25)
+    stats.sort_stats("cumulative").print_stats("agent_otel", 40)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
+    parser.add_argument("names", nargs="*", help="cases' names, or their first parts, or patterns")
+    parser.add_argument("-r", "--repeats", type=int, default=3, help="samples to a median")
+    parser.add_argument("-s", "--seconds", type=float, default=0.3, help="least length of a sample")
+    parser.add_argument("--list", action="store_true", help="only name the cases")
+    parser.add_argument("--profile", action="store_true", help="profile one case, in all threads")
+    options = parser.parse_args()
+    patterns = [f"{name}/*" for name in options.names] or ["*"]
+    names = [name for name in CASES if any(fnmatch.fnmatch(f"{name}/", p) for p in patterns)]
+    if options.profile:
+        names = [name for name in names if name in options.names] or names
+    if not names or (options.profile and len(names) > 1):
+        parser.error(f"{len(names)} cases match: --list names them.")
+    if options.list:
+        return print(*names, sep="\n")
+
+    print(report.machine())
+    with provider.running() as url, tempfile.TemporaryDirectory() as root:
+        if options.profile:
+            return isolated(profile, names[0], url, root, options)
+        report.head("A run", *COLUMNS.values())
+        failed = []
+        for name in names:
+            try:
+                found = isolated(measure, name, url, tempfile.mkdtemp(dir=root), options)
+                report.row([name, *(found.get(key, "") for key in COLUMNS)])
+            except Exception:  # The other cases still tell something.
+                traceback.print_exc()
+                failed.append(name)
+    if failed:
+        sys.exit(f"Failed: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
