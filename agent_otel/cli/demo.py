@@ -29,6 +29,7 @@ from agent_otel.telemetry.trace_files import Trace, parse_traces, to_otlp_json
 from agent_otel.testing import FakeProvider, call, search
 
 PROMPT = "customer@example.com was charged twice for order 41. Please put it right."
+EXPORT_SECONDS = 3
 
 
 @attrs.frozen
@@ -91,7 +92,12 @@ def run(model: str | None, content: bool) -> Outcome:
             failure = error
     data = to_otlp_json(spans.get_finished_spans())
     return Outcome(
-        model, answer, failure, data, parse_traces(data), flush(3) if exporting else None
+        model,
+        answer,
+        failure,
+        data,
+        parse_traces(data),
+        flush(EXPORT_SECONDS) if exporting else None,
     )
 
 
@@ -110,7 +116,8 @@ def report(outcome: Outcome) -> None:
     elif outcome.exported:
         print(f"Exported trace {outcome.traces[0].id} over OTLP.")
     else:
-        print("agent-otel: The export failed. `agent-otel doctor` tells why.", file=sys.stderr)
+        problem = f"The export failed, or took over {EXPORT_SECONDS} s"
+        print(f"agent-otel: {problem}. Run `agent-otel doctor` to see why.", file=sys.stderr)
 
 
 def _tracer_provider(exporting: bool) -> TracerProvider:

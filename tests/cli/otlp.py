@@ -1,4 +1,4 @@
-"""Small hand-made OTLP documents."""
+"""Small synthetic OTLP documents."""
 
 import json
 
