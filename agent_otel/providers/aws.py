@@ -7,11 +7,12 @@ import importlib
 import struct
 import threading
 from collections.abc import Iterator
-from typing import Any
-
-import httpx
+from typing import TYPE_CHECKING, Any
 
 from agent_otel.errors import ConfigurationError, ProviderError
+
+if TYPE_CHECKING:
+    import httpx
 
 
 def _botocore(module: str, purpose: str) -> Any:

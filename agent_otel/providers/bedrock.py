@@ -8,10 +8,9 @@ import functools
 import itertools
 import os
 import re
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import quote
 
-import httpx
 import msgspec
 
 from agent_otel import codec
@@ -30,7 +29,7 @@ from agent_otel.messages import (
     ToolResult,
 )
 from agent_otel.model import Deltas, ModelRequest, Toolset
-from agent_otel.providers import aws
+from agent_otel.providers import aws, claude
 from agent_otel.providers.base import (
     HTTPModel,
     HTTPOptions,
@@ -41,7 +40,9 @@ from agent_otel.providers.base import (
 )
 from agent_otel.providers.failures import error_from
 from agent_otel.results import NO_USAGE, ModelResponse, Usage
-from agent_otel.tools.shapes import map_children
+
+if TYPE_CHECKING:
+    import httpx
 
 _FINISH_REASONS = {
     "max_tokens": "length",
@@ -50,18 +51,8 @@ _FINISH_REASONS = {
     "guardrail_intervened": "content_filter",
     "refusal": "content_filter",
 }
-_THINKING_BUDGETS = {"low": 1024, "medium": 4096, "high": 12288}
-_BUDGETED_CLAUDE = re.compile(r"claude-(3|[a-z]+-4-([0-5]\b|\d{8}))")
-_NO_JSON_MODE = re.compile(r"amazon\.|meta\.|claude-(3|[a-z]+-4-(1\b|\d{8}))")
-# Schema keywords that Bedrock refuses. The answer is still checked against them.
-_LIMITS = re.compile(r"(exclusive)?[Mm](in|ax)imum|multipleOf|m(in|ax)Items|pattern")
-
-# These refuse earlier thinking once anything before it changes, as a tool search changes the tools.
-_BINDING_CLAUDE = re.compile(r"claude-[a-z]+-(5-[1-9]\b|[6-9])")
-_DROP_STALE_THINKING = {
-    "thinking": {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}},
-    "anthropic_beta": ["thinking-binding-controls-2026-08-01"],
-}
+_NO_JSON_MODE = re.compile(r"amazon\.|meta\.")
+_DROP_STALE = {"prefix_mismatch_behavior": "drop_block"}
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 _ANSWER_NOW = {"role": "user", "content": [{"text": "Answer now, without calling any tool."}]}
@@ -95,6 +86,7 @@ class Bedrock(HTTPModel):
         self._signer = aws.Signer()
         self._claude = "claude" in model
         self._nova = "nova" in model
+        self._generation = claude.Generation(model)
 
     @functools.cached_property
     def region(self) -> str:
@@ -181,8 +173,10 @@ class Bedrock(HTTPModel):
         if request.instructions and request.instructions.strip():
             system.append({"text": request.instructions})
         if output := request.output:
-            if output.strict and not _NO_JSON_MODE.search(self.model):
-                schema = codec.encode(_without_limits(output.strict)).decode()
+            # Bedrock takes the same subset of JSON Schema for every model as Claude does.
+            native = self._generation.takes_schema and not _NO_JSON_MODE.search(self.model)
+            if native and (reduced := claude.output_schema(output.schema)):
+                schema = codec.encode(reduced).decode()
                 structure = {"jsonSchema": {"name": output.name, "schema": schema}}
                 text_format = {"type": "json_schema", "structure": structure}
                 body.setdefault("outputConfig", {})["textFormat"] = text_format
@@ -218,33 +212,44 @@ class Bedrock(HTTPModel):
 
     def _settings(self, request: ModelRequest, forced: bool) -> Json:
         settings = request.settings
-        effort = None if settings.reasoning_effort == "none" else settings.reasoning_effort
+        effort: str | None = settings.reasoning_effort
+        effort = None if effort == "none" else effort
         limits: Json = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
-        body: Json = {}
         fields: Json = {}
-        if effort and self._nova:
-            fields["reasoningConfig"] = {"type": "enabled", "maxReasoningEffort": effort}
+        if self._claude:
+            fields = self._claude_thinking(request, limits, forced)
+            effort = self._generation.effort(settings.reasoning_effort)
+        elif effort and self._nova:
+            fields = {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
+            effort = None
         elif effort and "gpt-oss" in self.model:
-            fields["reasoning_effort"] = effort
-        elif effort and _BUDGETED_CLAUDE.search(self.model):
-            limit = settings.max_tokens or 2 * _THINKING_BUDGETS[effort] + 4096
-            budget = max(1024, min(_THINKING_BUDGETS[effort], limit // 2))
-            if budget < limit and not forced and self._may_think(request.messages):
-                fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
-                limits["maxTokens"] = limit
-        elif effort:
-            body["outputConfig"] = {"effort": effort}
-            if self._claude and not forced:
-                fields["thinking"] = {"type": "adaptive"}
-        if _BINDING_CLAUDE.search(self.model) and not forced:
-            fields = _DROP_STALE_THINKING
-        if "thinking" in fields:
-            limits["temperature"] = None  # Claude refuses one while it thinks.
-        if fields:
-            body["additionalModelRequestFields"] = fields
-        if given := {name: value for name, value in limits.items() if value is not None}:
-            body["inferenceConfig"] = given
-        return body
+            fields, effort = {"reasoning_effort": effort}, None
+        body = {
+            "inferenceConfig": {name: value for name, value in limits.items() if value is not None},
+            "additionalModelRequestFields": fields,
+            "outputConfig": effort and {"effort": effort},
+        }
+        return {name: value for name, value in body.items() if value}
+
+    def _claude_thinking(self, request: ModelRequest, limits: Json, forced: bool) -> Json:
+        """Claude's own fields. `limits` is changed to what it accepts beside them."""
+        generation, effort = self._generation, request.settings.reasoning_effort
+        limit = limits["maxTokens"] or claude.ANSWER_TOKENS + claude.THINKING_TOKENS["high"]
+        thinking = generation.thinking(effort, limit)
+        fields: Json = {}
+        if generation.binds_thinking:
+            # Else it refuses its earlier thinking once the tools change, as after a tool search.
+            thinking = {"type": "adaptive", "block_binding": _DROP_STALE}
+            fields["anthropic_beta"] = ["thinking-binding-controls-2026-08-01"]
+        kind = thinking and thinking["type"]
+        thinks = kind in ("enabled", "adaptive")
+        if thinks and (forced or (kind == "enabled" and not self._may_think(request.messages))):
+            thinks, thinking = False, None
+        elif kind == "enabled":
+            limits["maxTokens"] = limit
+        if thinks or not generation.takes_temperature:
+            limits["temperature"] = None
+        return {"thinking": thinking, **fields} if thinking else {}
 
     def _may_think(self, messages: tuple[Message, ...]) -> bool:
         """Budgeted thinking cannot join a turn that opened without this model's own."""
@@ -269,14 +274,6 @@ class Bedrock(HTTPModel):
 
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
         return _Stream(self, deltas)
-
-
-def _without_limits(schema: Json) -> Json:
-    limits = {key: value for key, value in schema.items() if _LIMITS.fullmatch(key)}
-    kept = {key: value for key, value in schema.items() if key not in limits}
-    if limits:
-        kept["description"] = f"{kept.get('description', '')} {limits}".strip()
-    return map_children(kept, _without_limits)
 
 
 def _encode_attachment(file: Attachment) -> Json:

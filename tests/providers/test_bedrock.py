@@ -369,6 +369,6 @@ async def test_typed_output_is_native_where_the_model_has_it():
     for model in (claude, nova):
         assert (await Agent(model, name="a", output_type=Rating).run("Hi")).output == Rating(5)
     schema = native.sent[0]["outputConfig"]["textFormat"]["structure"]["jsonSchema"]["schema"]
-    field = {"type": "integer", "description": "{'minimum': 1}"}
+    field = {"type": "integer", "description": '{"minimum":1}'}
     assert json.loads(schema)["properties"] == {"maximum": field}
     assert "outputConfig" not in worded.sent[0] and "maximum" in worded.sent[0]["system"][0]["text"]

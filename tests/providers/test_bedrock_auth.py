@@ -9,7 +9,9 @@ import os
 import sys
 from urllib.parse import quote
 
+import httpx
 import pytest
+from aiohttp import test_utils, web
 
 from agent_otel import Agent, ConfigurationError, ProviderError
 from agent_otel.providers import Bedrock
@@ -69,6 +71,24 @@ async def test_a_request_for_an_arn_is_signed_in_the_profiles_region(monkeypatch
     assert request.url.raw_path.endswith(b"%3Ainference-profile%2Fx/converse")
     assert request.headers["x-amz-security-token"] == "session"
     assert request.headers["authorization"].endswith(sigv4(request, "secret", "eu-north-1"))
+
+
+async def test_the_signature_fits_what_reaches_the_socket(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "made-up")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    seen = []
+
+    async def answer(got):
+        url = f"http://{got.host}{got.raw_path}"
+        seen.append(httpx.Request("POST", url, headers=got.raw_headers, content=await got.read()))
+        return web.json_response(OK["body"])
+
+    async with test_utils.RawTestServer(answer) as server:
+        model = Bedrock(CLAUDE, region="us-east-1", base_url=str(server.make_url("")))
+        await Agent(model, name="a").run("Grüß dich")
+
+    assert seen[0].url.raw_path.endswith(b"-v1%3A0/converse")
+    assert seen[0].headers["authorization"].endswith(sigv4(seen[0], "secret", "us-east-1"))
 
 
 async def test_expiring_credentials_are_renewed_while_the_loop_runs(config, tmp_path):
