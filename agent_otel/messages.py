@@ -157,12 +157,16 @@ Role = Literal["user", "assistant", "tool"]
 Prompt = str | Sequence[str | Attachment]
 
 
+def _parts(parts: Iterable[Part]) -> tuple[Part, ...]:
+    return tuple(parts)
+
+
 @attrs.frozen
 class Message:
     """One turn. `source` names the endpoint that made it, and so may see its `native` data."""
 
     role: Role
-    parts: tuple[Part, ...] = attrs.field(converter=tuple)
+    parts: tuple[Part, ...] = attrs.field(converter=_parts)
     source: str | None = attrs.field(default=None, repr=False)
 
     @classmethod

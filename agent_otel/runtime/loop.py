@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent_otel.errors import ConfigurationError, OutputError, StepLimitReached
-from agent_otel.messages import Message, Prompt, ToolCall
+from agent_otel.messages import Message, Prompt, Text, ToolCall
 from agent_otel.model import Model, ModelRequest
 from agent_otel.results import ModelResponse, RunResult, StopReason
 from agent_otel.runtime import approvals
@@ -19,6 +19,7 @@ from agent_otel.runtime.plan import Plan
 from agent_otel.runtime.run import Run
 from agent_otel.runtime.scopes import StepScope
 from agent_otel.runtime.tool_calls import NOT_RUN, UNKNOWN_OUTCOME, Batch
+from agent_otel.tools.output import OutputSchema
 
 FREE_SEARCH_STEPS = 5
 """Steps that only search and don't count towards `max_steps`."""
@@ -160,7 +161,7 @@ class Loop:
             if cut:
                 raise OutputError(f"The answer was cut short ({cut}), so it has no typed output.")
             try:
-                output = plan.output.parse(reply.text)
+                output = _typed(plan.output, reply.message)
             except ValueError as error:
                 if not self._repairs_left:
                     raise OutputError(f"The answer does not fit output_type: {error}") from error
@@ -174,3 +175,14 @@ class Loop:
     async def _caught_up(self) -> None:
         if self._run.channel:
             await self._run.channel.caught_up()
+
+
+def _typed(schema: OutputSchema, message: Message) -> Any:
+    try:
+        return schema.parse(message.text)
+    except ValueError:
+        # Remarks, such as those before a hosted search, are parts of their own.
+        texts = [part.text for part in message.parts if type(part) is Text]
+        if len(texts) < 2:
+            raise
+        return schema.parse(texts[-1])

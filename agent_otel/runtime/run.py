@@ -118,7 +118,7 @@ class Run:
         self._tracers: TracerProvider | None = own.tracer_provider
         self._meters: MeterProvider | None = own.meter_provider
         asked = options.get("capture_content")
-        self._capture: bool | None = own.capture_content if asked is None else asked
+        self.capture: bool | None = own.capture_content if asked is None else asked
         if parent:
             self._listeners = listeners.merged(own.listeners + parent._listeners)
             self._channels += parent._channels
@@ -127,8 +127,8 @@ class Run:
             self._redact = _both(own.redact, parent._redact)
             self._tracers = self._tracers or parent._tracers
             self._meters = self._meters or parent._meters
-            if self._capture is None or parent._capture is False:
-                self._capture = parent._capture
+            if self.capture is None or parent.capture is False:
+                self.capture = parent.capture
         self.metrics = metrics_for(self._meters, breaker.states)
         self.tracing: spans.Tracing | None = None
         if tracer := spans.tracer_for(self._tracers):
@@ -136,7 +136,7 @@ class Run:
             common[names.INVOCATION_ID] = spans.label(self.id)
             if self.conversation_id is not None:
                 common[names.CONVERSATION_ID] = spans.label(str(self.conversation_id))
-            capture = environment_says_capture() if self._capture is None else self._capture
+            capture = environment_says_capture() if self.capture is None else self.capture
             self.tracing = spans.Tracing(tracer, common, Content(self._redact) if capture else None)
 
     @property

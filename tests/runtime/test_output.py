@@ -40,3 +40,8 @@ def test_a_typed_sub_agent_gives_its_parent_json():
     child = scripted('{"amount": 3}', name="adder", output_type=Total)
     result = scripted(call("adder", prompt="x"), "3", tools=[child.as_tool()]).run_sync("go")
     assert results(result.messages)[0].content == '{"amount":3}'
+
+
+def test_a_remark_before_the_answer_costs_no_repair():
+    agent = scripted(["Let me add that up.", '{"amount": 3}'], output_type=Total)
+    assert agent.run_sync("go").output == Total(3)

@@ -205,12 +205,11 @@ def test_runaway_recursion_stops_at_a_stated_depth(traces):
 def test_a_hand_written_loop_gets_the_same_spans_events_and_linkage(traces):
     with (
         trace.get_tracer("app").start_as_current_span("request"),
-        RunContext.start("support") as run,run.step()
+        RunContext.start("support") as run,
+        run.step(),
     ):
         with run.chat("openai", "gpt-5.4") as chat:
-            chat.record(
-                usage=Usage(input_tokens=900, output_tokens=30), finish_reason="tool_call"
-            )
+            chat.record(usage=Usage(input_tokens=900, output_tokens=30), finish_reason="tool_call")
         with run.tool("issue_refund", {"order": 41}) as refund:
             assert run.tool_invocation_id
             refund.record(
