@@ -16,6 +16,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
+import anyio
 import attrs
 import httpx2
 import pydantic
@@ -28,6 +29,7 @@ from opentelemetry import metrics, propagate, trace
 from agent_otel.tools.mcp import Http, MCPServerError, MCPToolError, Stdio
 
 MAX_PAGES = 1000
+MAX_HANDSHAKE_SECONDS = 60
 MAX_EVENT_BYTES = 64 * 1024 * 1024
 
 _THREAD = "agent_otel-mcp"
@@ -157,13 +159,17 @@ class Connection:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._renewing = asyncio.Lock()
-        self._holders: dict[Client, asyncio.Task[None]] = {}
+        self._holders: dict[asyncio.Task[None], anyio.CancelScope] = {}
+        self._lock = threading.Lock()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name=_THREAD, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(self._closing.set)
+            with self._lock:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._closing.set)
 
     def join(self) -> None:
         self._thread.join()
@@ -171,7 +177,10 @@ class Connection:
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
         if not self._thread.is_alive():
             raise MCPServerError(f"{self._name} was opened before a fork: open it in each worker.")
-        sent = asyncio.run_coroutine_threadsafe(self._call(tool, arguments), self._loop)
+        with self._lock:  # A loop that has stopped would never answer.
+            if self._closed:
+                raise MCPServerError(f"{self._name} is closed.")
+            sent = asyncio.run_coroutine_threadsafe(self._call(tool, arguments), self._loop)
         return await asyncio.wrap_future(sent)
 
     def _run(self) -> None:
@@ -181,9 +190,11 @@ class Connection:
     async def _serve(self) -> None:
         opening = asyncio.create_task(self._open())
         await self._closing.wait()
-        for task in (opening, *self._holders.values()):
-            task.cancel()
-        await asyncio.wait([opening, *self._holders.values()])
+        opening.cancel()
+        while self._holders:
+            task, scope = self._holders.popitem()
+            scope.cancel()  # The SDK shields its clean-up from this, and not from task.cancel().
+            await task
 
     async def _open(self) -> None:
         try:
@@ -193,7 +204,7 @@ class Connection:
             self.listed.set_exception(self._error("cannot be opened", error))
 
     async def _connect(self) -> Client:
-        """Start a task that keeps a session open until it is cancelled."""
+        """Start a task that keeps a session open until its scope is cancelled."""
         ready: asyncio.Future[Client] = self._loop.create_future()
 
         async def dispatcher(stack: contextlib.AsyncExitStack, *_: object) -> _Dispatcher:
@@ -204,25 +215,26 @@ class Connection:
         async def hold() -> None:
             labels = dict(self.labels)
             try:
-                with _timed(self._sessions, labels):
+                with _timed(self._sessions, labels), scope:
                     async with client:
                         self.labels["mcp.protocol.version"] = client.protocol_version
                         labels |= self.labels
                         ready.set_result(client)
-                        with contextlib.suppress(asyncio.CancelledError):
-                            await self._loop.create_future()
+                        await anyio.sleep_forever()
             except Exception as error:
                 if not ready.done():
                     ready.set_exception(_first(error))
 
-        transport = self._transport()
+        transport, scope = self._transport(), anyio.CancelScope()
         # A result is passed on even if it breaks its schema: the tool has acted by then.
         client = Client(
             transport, read_timeout_seconds=self._timeout, cache=None, validate_tool_results=False
         )
         client._connect = dispatcher
-        self._holders[client] = asyncio.create_task(hold(), context=contextvars.Context())
-        return await ready
+        holder = asyncio.create_task(hold(), context=contextvars.Context())
+        self._holders[holder] = scope
+        holder.add_done_callback(lambda done: self._holders.pop(done, None))
+        return await asyncio.wait_for(ready, min(self._timeout, MAX_HANDSHAKE_SECONDS))
 
     @contextlib.asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -276,10 +288,11 @@ class Connection:
                 # The server restarted or let the session expire, so it did not run the call.
                 async with self._renewing:
                     if self._client is client:
+                        for scope in self._holders.values():  # Once their calls have ended.
+                            self._loop.call_later(self._timeout, scope.cancel)
                         self._client = await self._connect()
-                        self._holders.pop(client).cancel()
                 return await self._client.call_tool(tool, arguments)
-        except (*_LOST, _Refused, pydantic.ValidationError, RuntimeError) as error:
+        except (*_LOST, _Refused, pydantic.ValidationError, RuntimeError, OSError) as error:
             raise self._error(f"gave no result for {tool!r}, which may have run", error) from None
         except exceptions.MCPError as error:
             if error.code == types.PARSE_ERROR:
@@ -297,6 +310,8 @@ class Connection:
         elif isinstance(error, exceptions.ConnectionClosedError):
             cause = f" ({type(error.__cause__).__name__})" if error.__cause__ else ""
             why = f"the connection closed{cause}. Check that the server runs, and its log"
+        elif isinstance(error, TimeoutError):
+            why = "it did not answer the handshake. Check that it is an MCP server"
         elif isinstance(error, OSError):
             why = f"{error.strerror}. Check cwd= and the command, and give each word apart"
         elif isinstance(error, exceptions.MCPError) and error.code != types.PARSE_ERROR:

@@ -122,6 +122,8 @@ def _strict(schema: Json) -> Json:
         node["required"] = list(fields)
     if node.get("format") not in _STRICT_FORMATS:
         node.pop("format", None)
+    if "(?" in node.get("pattern", ""):  # Strict mode has no look-around.
+        del node["pattern"]
     if node.get("default") is not None:
         default = f"Default: {codec.encode(node['default']).decode()}"
         node["description"] = f"{node.get('description', '')} {default}".strip()

@@ -50,7 +50,7 @@ def record(fields: dict[str, Any]) -> Any:
 
         make: Any = typing_extensions.TypedDict
         made = make("Fields", fields)
-        made.__pydantic_config__ = {"extra": "forbid"}
+        made.__pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}
         return made
     return typing.TypedDict("Fields", fields)  # type: ignore[operator]
 
@@ -90,7 +90,13 @@ def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
         yield from _parts(part, seen)
 
 
-def _path_schema(kind: type) -> Json:
+def _other_value(kind: type, value: Any) -> Any:
+    return value if kind is object else kind(value)
+
+
+def _other_schema(kind: type) -> Json:
+    if kind is object:
+        return {"title": "Anything"}  # msgspec takes an empty schema for a refusal.
     if issubclass(kind, PurePath):
         return {"type": "string"}
     raise TypeError(f"{kind.__qualname__} is not made of JSON values")
@@ -100,10 +106,9 @@ def _by_msgspec(hint: Any) -> Shape:
     # Models write 41 as "41" or 41.0, so conversion is lax. But a NaN passes every `x > limit`
     # guard, so input that could become one is read strictly.
     lax, strict = (
-        msgspec.json.Decoder(hint, strict=strict, dec_hook=lambda kind, value: kind(value))
-        for strict in (False, True)
+        msgspec.json.Decoder(hint, strict=strict, dec_hook=_other_value) for strict in (False, True)
     )
-    schema = _tidy(_in_written_order(msgspec.json.schema(hint, schema_hook=_path_schema), hint))
+    schema = _tidy(_in_written_order(msgspec.json.schema(hint, schema_hook=_other_schema), hint))
 
     def convert(value: Any) -> Any:
         _refuse_unknown_keys(value, schema, schema, "$")

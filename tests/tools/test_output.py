@@ -1,0 +1,147 @@
+"""Typed output: schemas and parsing."""
+
+import dataclasses
+import enum
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+import attrs
+import jsonschema
+import pydantic
+import pytest
+
+from agent_otel import Agent, ConfigurationError
+from agent_otel.testing import ScriptedModel
+from agent_otel.tools.output import OutputSchema
+
+
+class Mood(enum.Enum):
+    CALM = "calm"
+    CROSS = "cross"
+
+
+@dataclasses.dataclass
+class Ticket:
+    title: str
+    mood: Mood = Mood.CALM
+
+
+@attrs.frozen
+class Tree:
+    value: int
+    children: list["Tree"] = attrs.Factory(list)
+
+
+class Verdict(TypedDict):
+    reasoning: str
+    answer: bool
+
+
+class Sparse(TypedDict):
+    note: NotRequired[str]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(9, ge=1)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+Pet = Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+CASES = [
+    (Ticket, {"title": "Hi", "mood": "cross"}, Ticket("Hi", Mood.CROSS)),
+    (Tree, {"value": 1, "children": [{"value": 2, "children": []}]}, Tree(1, [Tree(2)])),
+    (Verdict, {"reasoning": "so", "answer": True}, {"reasoning": "so", "answer": True}),
+    (Cat, {"kind": "cat", "lives": 3}, Cat(kind="cat", lives=3)),
+    (Pet, {"value": {"kind": "dog"}}, Dog(kind="dog")),
+    (list[Dog], {"value": [{"kind": "dog"}]}, [Dog(kind="dog")]),
+    (list[Tree], {"value": [{"value": 1, "children": []}]}, [Tree(1)]),
+    (Mood, {"value": "calm"}, Mood.CALM),
+    (Literal["yes", "no"], {"value": "no"}, "no"),
+    (int, {"value": 3}, 3),
+    (Ticket | None, {"value": None}, None),
+]
+
+
+def nodes(value):
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, (dict, list)):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from nodes(child)
+
+
+@pytest.mark.parametrize(("kind", "answer", "expected"), CASES)
+def test_an_answer_that_fits_the_schemas_becomes_an_instance(kind, answer, expected):
+    output = OutputSchema(kind)
+    assert output.schema["type"] == output.strict["type"] == "object"
+    assert output.name.isidentifier()
+    jsonschema.validate(answer, output.schema)
+    jsonschema.validate(answer, output.strict)
+    model = ScriptedModel([pydantic.TypeAdapter(Any).dump_json(answer).decode()])
+    assert Agent(model, name="clerk", output_type=kind).run_sync("Go").output == expected
+
+
+@pytest.mark.parametrize("kind", [case[0] for case in CASES])
+def test_strict_schemas_close_each_object_and_require_each_field(kind):
+    for node in nodes(OutputSchema(kind).strict):
+        assert not node.keys() & {"default", "oneOf", "discriminator"}
+        if node.get("type") == "object":
+            assert node["additionalProperties"] is False
+            assert node["required"] == list(node["properties"])
+
+
+@pytest.mark.parametrize("kind", [dict[str, int], list[Any], tuple[int, str], Sparse, list])
+def test_types_that_strict_mode_would_narrow_have_no_strict_schema(kind):
+    assert OutputSchema(kind).strict is None
+
+
+def test_fields_keep_their_written_order():
+    assert list(OutputSchema(Verdict).schema["properties"]) == ["reasoning", "answer"]
+
+
+def test_a_type_is_described_once():
+    assert OutputSchema(list[Ticket]).schema is OutputSchema(list[Ticket]).schema
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        (list[int], "[1, 2]", [1, 2]),
+        (Mood, '"calm"', Mood.CALM),
+        (Mood, "calm\n", Mood.CALM),
+        (Ticket | None, '{"title": "Hi"}', Ticket("Hi")),
+        (dict[str, int], '{"value": 1}', {"value": 1}),
+        (Ticket, '```json\n{"title": "a ``` b"}\n```', Ticket("a ``` b")),
+        (Ticket, 'Here it is:\r\n```\r\n{"title": "Hi"}\r\n```\r\nAnything else?', Ticket("Hi")),
+        (Ticket, '{"title": "\\ud83e"}', Ticket("\ufffd")),
+    ],
+)
+def test_unwrapped_and_fenced_answers_are_read(kind, text, expected):
+    assert OutputSchema(kind).parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "problem"),
+    [
+        (Ticket, "Sorry.", "not valid JSON"),
+        (Ticket, '{"title": "x"', "not valid JSON"),
+        (Ticket, "{}", "missing required field `title`"),
+        (Ticket, '{"title": "x", "mod": "cross"}', "Unknown field `mod`"),
+        (list[Ticket], '{"value": [{"title": 1}]}', r"\$.value\[0\].title"),
+        (Cat, '{"kind": "cat", "lives": 0}', r"greater than or equal to 1 - at `\$.lives`"),
+        pytest.param(list[Any], "[" * 100_000, "too deeply", id="deep"),
+    ],
+)
+def test_a_bad_answer_says_what_to_repair(kind, text, problem):
+    with pytest.raises(ValueError, match=problem):
+        OutputSchema(kind).parse(text)
+
+
+@pytest.mark.parametrize("kind", [Agent, {"type": "object"}, "Ticket", Ticket("Hi"), 3])
+def test_a_type_without_a_schema_is_refused_when_the_agent_is_built(kind):
+    with pytest.raises(ConfigurationError, match="output_type"):
+        Agent(ScriptedModel([]), name="clerk", output_type=kind)

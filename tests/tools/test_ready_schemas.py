@@ -1,0 +1,95 @@
+"""`Tool(name, description, parameters, handler)`."""
+
+import functools
+import socket
+
+import pytest
+
+from agent_otel import ConfigurationError, RunContext, Tool
+from tests.tools.helpers import ask
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"order": {"$ref": "#/$defs/id"}, "note": {"type": "string", "maxLength": 5}},
+    "required": ["order"],
+    "$defs": {"id": {"type": "integer", "minimum": 1}},
+}
+
+
+def echo(**arguments):
+    return arguments
+
+
+def test_any_property_name_arrives_as_a_keyword():
+    arguments = {"from": 1, "content-type": 2, "self": 3, "名前": 4, "func": 5}
+    made = Tool("echo", "", {"properties": {name: {} for name in arguments}}, echo)
+    assert made.parameters["type"] == "object"
+    assert made.bind(arguments, None)() == arguments
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ({}, "'order' is a required property"),
+        ({"order": 0}, "minimum of 1 - at `$.order`"),
+        ({"order": 1, "note": "x" * 100_000}, "is too long - at `$.note`"),
+        ({"order": 1, "colour": "red"}, "Unknown field `colour`"),
+        ({"order": 1, "admin": True}, "Unknown field `admin`"),
+    ],
+)
+def test_bad_arguments_never_reach_the_handler(arguments, problem):
+    def handler(order, note="", admin=False):
+        raise AssertionError
+
+    result = ask(Tool("cancel", "", SCHEMA, handler), **arguments)
+    assert result.is_error
+    assert problem in result.content
+    assert len(result.content) < 600
+
+
+def test_what_the_handler_cannot_do_without_is_asked_for():
+    assert "`note`" in ask(Tool("cancel", "", SCHEMA, lambda order, note: 1), order=1).content
+
+
+def test_the_model_cannot_override_what_a_partial_fixed():
+    made = Tool("cancel", "", SCHEMA, functools.partial(echo, tenant="mine"))
+    assert ask(made, order=1).content == '{"tenant":"mine","order":1}'
+    assert ask(made, order=1, tenant="theirs").is_error
+
+
+def test_the_handler_can_ask_for_the_context():
+    def handler(context: RunContext, **arguments):
+        return context.deps
+
+    assert ask(Tool("cancel", "", SCHEMA, handler), order=1).content == "the deps"
+
+
+def test_the_handler_gets_a_copy():
+    arguments = {"jobs": [1]}
+    Tool("drain", "", {}, lambda jobs: jobs.clear()).bind(arguments, None)()
+    assert arguments == {"jobs": [1]}
+
+
+def test_a_remote_reference_is_refused_and_not_fetched():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/id.json"
+        with pytest.raises(ConfigurationError, match="points inside"):
+            ask(Tool("cancel", "", {"properties": {"order": {"$ref": url}}}, echo), order=1)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("a", None, {}, echo), "description"),
+        (("a", "", {"type": "array"}, echo), "JSON Schema"),
+        (("a", "", "{}", echo), "JSON Schema"),
+        (("a", "", {}, None), "handler"),
+        (("a.b", "", {}, echo), "legal"),
+    ],
+)
+def test_mistakes_are_named_at_once(arguments, message):
+    with pytest.raises(ConfigurationError, match=message):
+        Tool(*arguments)
