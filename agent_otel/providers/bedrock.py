@@ -167,7 +167,7 @@ class Bedrock(HTTPModel):
     ) -> Json:
         caching = request.settings.prompt_caching and (self._claude or self._nova)
         choice = request.tool_choice if tools is not None else None
-        body = self._settings(request, forced=choice not in (None, "none"))
+        body = self._settings(request, items, forced=choice not in (None, "none"))
         body["messages"] = self._messages(request, items, caching, answer_now=choice == "none")
         system: list[Json] = []
         if request.instructions and request.instructions.strip():
@@ -210,14 +210,14 @@ class Bedrock(HTTPModel):
                 messages[-1:] = self.join(last, _ANSWER_NOW) or [last, _ANSWER_NOW]
         return messages
 
-    def _settings(self, request: ModelRequest, forced: bool) -> Json:
+    def _settings(self, request: ModelRequest, items: list[msgspec.Raw], forced: bool) -> Json:
         settings = request.settings
         effort: str | None = settings.reasoning_effort
         effort = None if effort == "none" else effort
         limits: Json = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
         fields: Json = {}
         if self._claude:
-            fields = self._claude_thinking(request, limits, forced)
+            fields = self._claude_thinking(request, items, limits, forced)
             effort = self._generation.effort(settings.reasoning_effort)
         elif effort and self._nova:
             fields = {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
@@ -231,7 +231,9 @@ class Bedrock(HTTPModel):
         }
         return {name: value for name, value in body.items() if value}
 
-    def _claude_thinking(self, request: ModelRequest, limits: Json, forced: bool) -> Json:
+    def _claude_thinking(
+        self, request: ModelRequest, items: list[msgspec.Raw], limits: Json, forced: bool
+    ) -> Json:
         """Claude's own fields. `limits` is changed to what it accepts beside them."""
         generation, effort = self._generation, request.settings.reasoning_effort
         limit = limits["maxTokens"] or claude.ANSWER_TOKENS + claude.THINKING_TOKENS["high"]
@@ -243,20 +245,13 @@ class Bedrock(HTTPModel):
             fields["anthropic_beta"] = ["thinking-binding-controls-2026-08-01"]
         kind = thinking and thinking["type"]
         thinks = kind in ("enabled", "adaptive")
-        if thinks and (forced or (kind == "enabled" and not self._may_think(request.messages))):
+        if thinks and (forced or (kind == "enabled" and not _may_think(items))):
             thinks, thinking = False, None
         elif kind == "enabled":
             limits["maxTokens"] = limit
         if thinks or not generation.takes_temperature:
             limits["temperature"] = None
         return {"thinking": thinking, **fields} if thinking else {}
-
-    def _may_think(self, messages: tuple[Message, ...]) -> bool:
-        """Budgeted thinking cannot join a turn that opened without this model's own."""
-        turn = list(itertools.takewhile(lambda m: m.role != "user", reversed(messages)))
-        return not turn or (
-            turn[-1].source == self.source and any(type(p) is Reasoning for p in turn[-1].parts)
-        )
 
     def decode(self, body: Any) -> ModelResponse:
         if "output" not in body and "message" in body:
@@ -274,6 +269,18 @@ class Bedrock(HTTPModel):
 
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
         return _Stream(self, deltas)
+
+
+def _may_think(items: list[msgspec.Raw]) -> bool:
+    """Budgeted thinking cannot join a turn that opened without it. Tool results extend a turn."""
+    opened = True
+    for item in reversed(items):
+        message = codec.decode(bytes(item))
+        if message["role"] == "assistant":
+            opened = "reasoningContent" in message["content"][0]
+        elif "toolResult" not in message["content"][0]:
+            break
+    return opened
 
 
 def _encode_attachment(file: Attachment) -> Json:

@@ -342,6 +342,13 @@ async def test_budgeted_thinking_stays_off_in_a_turn_that_opened_without_it():
     assert ["additionalModelRequestFields" in body for body in wire.sent] == [False, False, True]
 
 
+async def test_a_prompt_straight_after_foreign_results_does_not_turn_thinking_on():
+    model, wire = bedrock(OK)
+    agent = Agent(model, name="a", settings=Settings(reasoning_effort="low"))
+    await agent.run("Go on", history=FOREIGN)
+    assert "additionalModelRequestFields" not in wire.sent[0]
+
+
 async def test_claude_that_binds_its_thinking_is_told_to_drop_stale_blocks():
     model, wire = bedrock(OK, model="global.anthropic.claude-fable-5-1")
     await Agent(model, name="a").run("Hi")
