@@ -93,6 +93,7 @@ class ChatDecoder(StreamDecoder):
         self._finish_reason: str | None = None
         self._usage: Json | None = None
         self._text: list[str] = []
+        self._half = ""
         self._reasoning: list[str] = []
         self._reasoning_field = ""
         self._details: list[Json] = []
@@ -113,7 +114,16 @@ class ChatDecoder(StreamDecoder):
                 self.finished = True
                 return
             chunk = msgspec.convert(codec.decode(data), _Chunk)
+            self._mend(chunk)
         self._take(chunk)
+
+    def _mend(self, chunk: _Chunk) -> None:
+        """Hold half an emoji until its other half comes: alone, it cannot even be printed."""
+        for choice in chunk.choices or ():
+            if choice.delta and isinstance(choice.delta.content, str):
+                text = self._half + choice.delta.content
+                self._half = text[-1] if "\ud800" <= text[-1:] <= "\udbff" else ""
+                choice.delta.content = codec.clean(text.removesuffix(self._half))
 
     def _take(self, chunk: _Chunk, whole: bool = False) -> None:
         if chunk.usage or chunk.x_groq:
@@ -123,7 +133,7 @@ class ChatDecoder(StreamDecoder):
         if chunk.model or self._named is None:
             self._named = chunk
         for choice in chunk.choices or ():
-            if choice.index and (self._answered or not whole):
+            if choice.index and self._model.options.get("n") not in (None, 1):
                 continue  # Only the first of several answers is the reply.
             if delta := choice.message if whole else choice.delta:
                 self._answered = True
@@ -295,11 +305,8 @@ def _joined(details: list[Json]) -> Iterator[Json]:
         block: Json = {}
         texts: list[str] = []
         for piece in group:
-            if (
-                block.get("signature")
-                and piece.get("signature") != block["signature"]
-                and piece.get(field)
-            ):
+            signed = block.get("signature") not in (None, "", piece.get("signature"))
+            if signed and piece.get(field):  # Text after a signature opens another block.
                 yield {**block, field: "".join(texts)}
                 block, texts = {}, []
             block.update({key: value for key, value in piece.items() if value or key not in block})

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from agent_otel.providers.urls import BaseURL
 
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|passw|credential|^sig|^code$", re.I)
+_URL_LOGIN = r"(?<=://)[^/\s@]+(?=@)"
 _SCHEMES = {"bearer", "basic", "token", "aws4-hmac-sha256"}
 
 
@@ -31,5 +32,5 @@ def redactor(
         for word in sorted(words, key=len, reverse=True)
         if len(word) >= 4 and word.lower() not in _SCHEMES
     ]
-    secret = re.compile("|".join(patterns) or "(?!)")
+    secret = re.compile("|".join([_URL_LOGIN, *patterns]))
     return lambda text: secret.sub("[redacted]", text)

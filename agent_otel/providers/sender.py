@@ -28,7 +28,7 @@ CONNECT_TIMEOUT = 10.0
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**20
 _MAX_MESSAGE = 2000
-_LINGER = 0.25  # Seconds to wait for the end of a body after its last event, to reuse the socket.
+_LINGER = 0.5  # Seconds to wait for the end of a body after its last event, to reuse the socket.
 
 _REQUEST_IDS = (
     "x-request-id",
@@ -87,24 +87,28 @@ class Endpoint:
 class _Silence:
     """Expires `timeout` once nothing was `heard` for `limit` seconds. A chunk costs no timer."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, timeout: asyncio.Timeout, limit: float):
+    def __init__(self, loop: asyncio.AbstractEventLoop, timeout: asyncio.Timeout) -> None:
         self._loop = loop
         self._timeout = timeout
-        self.limit = limit
-        self.heard = loop.time()
-        self.timer = loop.call_at(self.heard + limit, self._check, self.heard)
+        self._timer: asyncio.TimerHandle | None = None
+        self.limit = self.heard = 0.0
 
-    def _check(self, heard: float) -> None:
-        if heard == self.heard:
+    def start(self, limit: float) -> None:
+        self.stop()
+        self.limit, self.heard = limit, self._loop.time()
+        self._timer = self._loop.call_at(self.heard + limit, self._check, self.heard)
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check(self, heard: float, last: bool = False) -> None:
+        if heard != self.heard:
+            self._timer = self._loop.call_at(self.heard + self.limit, self._check, self.heard)
+        elif last:
             self._timeout.reschedule(0)
-        else:
-            self.timer = self._loop.call_at(self.heard + self.limit, self._check, self.heard)
-
-    def shorten(self, limit: float) -> None:
-        if limit < self.limit and self._timeout.when() is None:
-            self.timer.cancel()
-            self.limit = limit
-            self.timer = self._loop.call_at(self.heard + limit, self._check, self.heard)
+        else:  # If the loop was blocked, the silence was ours: let it read what has come.
+            self._timer = self._loop.call_later(0.005, self._check, heard, True)
 
 
 class _Exchange:
@@ -130,12 +134,12 @@ class _Exchange:
         broken = None
         try:
             async with asyncio.timeout(None) as timeout:
-                silence = _Silence(self._loop, timeout, self._model.timeout)
+                silence = _Silence(self._loop, timeout)
                 try:
-                    await self._open(body)
+                    await self._open(body, silence)
                     await self._receive(silence)
                 finally:
-                    silence.timer.cancel()
+                    silence.stop()
         except self._network_errors as error:
             broken = self._broken(error, timeout.expired())
         finally:
@@ -156,7 +160,7 @@ class _Exchange:
 
     # The request.
 
-    async def _open(self, body: bytes) -> None:
+    async def _open(self, body: bytes, silence: _Silence) -> None:
         endpoint, model = self._endpoint, self._model
         url = endpoint.targets[self._decoder is not None]
         if model.propagate_trace:
@@ -165,7 +169,7 @@ class _Exchange:
         if callable(client):
             client = await loops.connections(self._loop).client(client)
         if client is not None:
-            return await self._open_on(client, url, body)
+            return await self._open_on(client, url, body, silence)
         if endpoint.signs:
             import httpx
 
@@ -174,11 +178,17 @@ class _Exchange:
             self._sent = dict(request.headers)
         pool = loops.connections(self._loop).pool
         self._network_errors = pool.errors
-        response = await pool.post(url, self._sent, body, endpoint.proxy, CONNECT_TIMEOUT)
+        posting = pool.post(url, self._sent, body, endpoint.proxy, CONNECT_TIMEOUT)
+        silence.start(
+            model.timeout
+        )  # Only now: imports and certificates are not the server's time.
+        response = await posting
         self._close, self._read = response.close, response.content.readany
         self._status, self._headers = response.status, response.headers
 
-    async def _open_on(self, client: httpx.AsyncClient, url: str, body: bytes) -> None:
+    async def _open_on(
+        self, client: httpx.AsyncClient, url: str, body: bytes, silence: _Silence
+    ) -> None:
         import httpx
 
         self._network_errors = (OSError, httpx.HTTPError, httpx.StreamError)
@@ -190,6 +200,7 @@ class _Exchange:
         )
         self._sent = request.headers
         await self._model.sign(request)
+        silence.start(self._model.timeout)
         try:
             response = await client.send(request, stream=True, follow_redirects=False)
         except httpx.HTTPStatusError as error:  # From a hook of the user's client.
@@ -228,15 +239,13 @@ class _Exchange:
                     chunk = b"".join([*pieces, chunk])
             if not (decoder and self._streaming):
                 pieces.append(chunk)
-            elif not decoder.finished:
-                try:
-                    decoder.feed(chunk)
-                except _MISSHAPEN as error:
-                    raise _no_completion(error) from None
-                if decoder.finished:
-                    silence.shorten(_LINGER)
-            else:
-                return  # It has more to say after its last event, and may never stop.
+                continue
+            try:
+                decoder.feed(chunk)
+            except _MISSHAPEN as error:
+                raise _no_completion(error) from None
+            if decoder.finished and silence.limit > _LINGER:
+                silence.start(_LINGER)
 
     def _reply(self) -> ModelResponse:
         body = None

@@ -8,8 +8,7 @@ import io
 import os
 import select
 import ssl
-import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import aiohttp
@@ -36,17 +35,17 @@ class Pool:
             max_field_size=2**16,
         )
 
-    async def post(
+    def post(
         self,
         url: str,
         headers: Mapping[str, str],
         body: bytes,
         proxy: BaseURL | None,
         connect_timeout: float,
-    ) -> aiohttp.ClientResponse:
+    ) -> Awaitable[aiohttp.ClientResponse]:
         secure = url.startswith("https") or (proxy is not None and proxy.scheme == "https")
         trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else ()
-        return await self._session.request(
+        return self._session.request(
             "POST",
             _url(url),
             headers=headers,
@@ -59,7 +58,7 @@ class Pool:
 
     async def close(self) -> None:
         # A polite close waits on the peer, which the loop may not live to hear from.
-        for transport in self._connector.opened:
+        for transport in list(self._connector.opened.values()):
             _socket_transport(transport).abort()
         await self._session.close()
         await asyncio.sleep(0)
@@ -68,7 +67,7 @@ class Pool:
         """Close this process's sockets. The loop is gone, or its poller is a parent process's."""
         self._session.detach()
         # asyncio has no public way to close a transport without its loop.
-        for transport in self._connector.opened:
+        for transport in list(self._connector.opened.values()):
             inner = _socket_transport(transport)
             if getattr(inner, "_sock", None):
                 inner._sock.close()
@@ -86,24 +85,27 @@ def _socket_transport(transport: Any) -> Any:
 class _Connector(aiohttp.TCPConnector):
     def __init__(self, limit: int) -> None:
         super().__init__(limit=limit)
-        self._transports: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        self.opened: dict[object, Any] = {}
+        """Each protocol's transport until it has closed, which is longer than aiohttp keeps it."""
 
     def __del__(self, _warnings: Any = None) -> None:
         """`Pool` does the closing. aiohttp's would reach into a parent process's loop."""
 
-    @property
-    def opened(self) -> list[Any]:
-        return [found for ref in list(self._transports.values()) if (found := ref())]
+    def _forget(self, protocol: object, closed: asyncio.Future[None]) -> None:
+        self.opened.pop(protocol, None)
+        if not closed.cancelled():
+            closed.exception()  # The request has it too. Unread, asyncio would log it.
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         """A connection that the server has not closed, so that no request is sent twice."""
         while True:
             connection = await super().connect(*args, **kwargs)
             protocol, transport = connection.protocol, connection.transport
-            if transport is None:
+            if protocol is None or protocol.closed is None or transport is None:
                 return connection
-            if protocol not in self._transports:
-                self._transports[protocol] = weakref.ref(transport)
+            if protocol not in self.opened:
+                self.opened[protocol] = transport
+                protocol.closed.add_done_callback(functools.partial(self._forget, protocol))
                 return connection
             # A loop that was stopped or busy has not yet read the server's goodbye.
             if not _is_readable(transport.get_extra_info("socket").fileno()):
