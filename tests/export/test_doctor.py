@@ -74,9 +74,11 @@ def test_no_secret_is_shown(check, receiver, caplog, headers, answer):
     assert ["not", "set", "GROQ_API_KEY"] in rows
 
 
-def test_the_wrong_port_for_the_protocol_is_named(fault, rotel):
-    assert "gRPC was sent to an HTTP port" in fault(pointing_at(rotel.url(HTTP), GRPC))
-    assert "HTTP was sent to a gRPC port" in fault(pointing_at(rotel.url(GRPC), HTTP))
+@pytest.mark.parametrize("kind", ["receiver", "rotel"])
+def test_the_wrong_port_for_the_protocol_is_named(fault, request, kind):
+    server = request.getfixturevalue(kind)
+    assert "gRPC was sent to an HTTP port" in fault(pointing_at(server.url(HTTP), GRPC))
+    assert "HTTP was sent to a gRPC port" in fault(pointing_at(server.url(GRPC), HTTP))
 
 
 @both_protocols
