@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import collections
 import functools
-import itertools
 import os
 import re
 from typing import TYPE_CHECKING, Any, Unpack
@@ -280,6 +279,8 @@ def _may_think(items: list[msgspec.Raw]) -> bool:
             opened = "reasoningContent" in message["content"][0]
         elif "toolResult" not in message["content"][0]:
             break
+        elif "toolResult" not in message["content"][-1] and not opened:
+            break  # Results with text or files after them may count as a new turn too.
     return opened
 
 
