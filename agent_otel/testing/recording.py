@@ -14,8 +14,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 from opentelemetry.sdk import trace as sdk
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision, Sampler, SamplingResult
 
 from agent_otel import hooks
@@ -69,11 +70,16 @@ def _install() -> None:
         for traces in tuple(_open):
             traces.listener_errors.append(error)
 
-    meters = functools.cache(_Each)
+    each = functools.cache(_Each)  # The runtime makes its instruments once for each provider.
+
+    def measuring(given: metrics.MeterProvider) -> Any:
+        own = [given] if isinstance(given, MeterProvider) else []
+        return each(*own, *[traces._meters for traces in tuple(_open)])
+
     _replace(sdk.Tracer, "start_span", tapped)
     _replace(trace.NoOpTracer, "start_span", lambda _, *a, **k: fallback.start_span(*a, **k))
     _replace(hooks, "tracer_provider", recording)
-    _replace(hooks, "meter_provider", lambda given: meters(given, *[t._meters for t in _open]))
+    _replace(hooks, "meter_provider", measuring)
     _replace(hooks, "listener_failed", listener_failed)
 
 
@@ -102,7 +108,7 @@ class _Tap(Sampler, sdk.SpanProcessor):
 
     def should_sample(self, *args: Any, **options: Any) -> SamplingResult:
         result = self._sampler.should_sample(*args, **options)
-        if result.decision.is_recording():
+        if result.decision is not Decision.DROP:
             return result
         self._processor = sdk.SpanProcessor()
         return SamplingResult(Decision.RECORD_ONLY, trace_state=result.trace_state)

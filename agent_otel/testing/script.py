@@ -6,7 +6,7 @@ import inspect
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -15,7 +15,7 @@ from agent_otel.errors import ConfigurationError
 from agent_otel.messages import SEARCH_TOOL, Part, Reasoning, Text, ToolCall
 from agent_otel.results import ModelResponse, Usage
 
-Entries = Iterable[Any] | Callable[[Any], Any]
+Entries = Sequence[Any] | Callable[[Any], Any]
 
 _FINISH_REASONS = ("stop", "tool_call", "length", "content_filter", "pause")
 
@@ -97,10 +97,10 @@ class Script:
     """Hands out entries, one a request, to any number of threads."""
 
     def __init__(self, entries: Entries, owner: str) -> None:
-        if not callable(entries) and (
-            isinstance(entries, (str, dict)) or not isinstance(entries, Iterable)
-        ):
-            raise ConfigurationError(f"A script is a list or a function: try [{entries!r}].")
+        # An iterator is refused too: it may be endless.
+        if not callable(entries) and not isinstance(entries, (list, tuple)):
+            fix = "list(...)" if isinstance(entries, Iterator) else f"[{entries!r}]"
+            raise ConfigurationError(f"A script is a list or a function: try {fix}.")
         self._owner = owner
         self._function = entries if callable(entries) else None
         self._entries: deque[Reply | Callable[[Any], Any]] = deque(

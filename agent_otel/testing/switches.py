@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import httpx
 
 from agent_otel import hooks
 from agent_otel.errors import ConfigurationError
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from agent_otel.agent import Agent
     from agent_otel.runtime.plan import Plan
 
-fake_clients: weakref.WeakSet[Any] = weakref.WeakSet()
 fake_urls: set[str] = set()
 
 _swaps: list[tuple[str | None, tuple[Model, ...]]] = []
@@ -39,7 +39,7 @@ def swap_model(
         yield
     finally:
         _swaps.remove(swap)
-        hooks.models = previous
+        hooks.models = _swapped if _swaps else previous
 
 
 def _swapped(plan: Plan) -> Sequence[Model] | None:
@@ -49,7 +49,7 @@ def _swapped(plan: Plan) -> Sequence[Model] | None:
 
 @contextlib.contextmanager
 def block_requests() -> Iterator[None]:
-    """Fail any request to a provider, in all threads. A `FakeProvider` still answers."""
+    """Fail any request to a provider, in all threads. Fakes and `MockTransport` still answer."""
     previous, hooks.before_request = hooks.before_request, _refuse
     try:
         yield
@@ -58,8 +58,9 @@ def block_requests() -> Iterator[None]:
 
 
 def _refuse(model: Model) -> None:
-    client, url = getattr(model, "http_client", None), getattr(model, "base_url", "")
-    if client in fake_clients or any(f"{url}/".startswith(f"{fake}/") for fake in list(fake_urls)):
+    transport = getattr(getattr(model, "http_client", None), "_transport", None)
+    origin = "/".join(getattr(model, "base_url", "").split("/")[:3])
+    if isinstance(transport, httpx.MockTransport) or origin in fake_urls:
         return
     raise AssertionError(
         f"block_requests() stopped a real request to {model.provider}:{model.model}. "

@@ -93,7 +93,7 @@ class Messages(wire.Exchange):
             for block in blocks:
                 self._check_block(block)
                 if block["type"] == "thinking":
-                    self.verify(block["signature"], block["thinking"], self._prefix(turns[:at]))
+                    self._check_thinking(block, turns[:at])
                 elif block["type"] == "redacted_thinking":
                     self.verify(block["data"])
         every = [block for _, blocks in turns for block in blocks]
@@ -103,11 +103,11 @@ class Messages(wire.Exchange):
             (_values(blocks, "tool_use", "id"), _values(blocks, "tool_result", "tool_use_id"))
             for _, blocks in turns
         )
-        opening = _opening(turns)
-        require(
-            not (self.has_budget and opening) or opening[0]["type"] in _THINKING,
-            "With thinking enabled, a turn that uses tools must start with a thinking block.",
-        )
+        self._must_think(turns)
+
+    def _must_think(self, turns: list[Turn]) -> bool:
+        kinds = ((role, [block["type"] for block in blocks]) for role, blocks in turns)
+        return self.has_budget and wire.opens_turn(kinds, "tool_result", *_THINKING)
 
     def _check_settings(self) -> None:
         body, version = self.body, self.headers.get("anthropic-version", "")
@@ -117,6 +117,9 @@ class Messages(wire.Exchange):
         require(version < "2026-10-21" or not sampling, f"This version has no {sampling}.")
         marks = [item for item in wire.walk(body) if "cache_control" in item]
         require(len(marks) <= 4, "At most 4 blocks may have cache_control.")
+        if "block_binding" in body.get("thinking", {}):
+            betas = self.headers.get("anthropic-beta", "")
+            require("thinking-binding-controls" in betas, "block_binding needs its beta header.")
         if self.has_budget:
             budget = body["thinking"]["budget_tokens"]
             require(1024 <= budget < body["max_tokens"], "budget_tokens is out of range.")
@@ -172,27 +175,43 @@ class Messages(wire.Exchange):
         latest = next((blocks for role, blocks in reversed(turns) if role == "assistant"), [])
         in_flight = _values(latest, "server_tool_use", "id")
         require(set(calls) <= {*results, *in_flight}, "A server_tool_use has lost its result.")
+        require(in_flight or turns[-1][0] != "assistant", "Only a paused turn may come last.")
 
-    def _prefix(self, turns: list[Turn]) -> object:
-        """What a thinking block is bound to, on the models that bind it."""
+    def _check_thinking(self, block: Json, before: list[Turn]) -> None:
+        signature, _, prefix = block["signature"].partition(".")
+        self.verify(signature, block["thinking"])
+        binding = self.body.get("thinking", {}).get("block_binding", {})
+        if self.check_signatures and binding.get("prefix_mismatch_behavior") != "drop_block":
+            require(prefix == self._prefix(before), "What precedes a thinking block has changed.")
+
+    def _prefix(self, turns: list[Turn]) -> str:
+        """A digest of what a thinking block is bound to, on the models that bind it."""
         if "fable" not in self.model:
-            return None
+            return ""
         loaded = [tool for tool in self.tools if not tool.get("defer_loading")]
         blocks = [b for _, blocks in turns for b in blocks if b["type"] not in _THINKING]
         items = [*_blocks(self.body.get("system") or []), *loaded, *blocks]
-        return [{k: v for k, v in item.items() if k != "cache_control"} for item in items]
+        return self.sign([item | {"cache_control": None} for item in items])[:16]
 
     def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
         turns = self.turns()
-        if self.has_budget and not _opening(turns) and not (parts and type(parts[0]) is Reasoning):
-            parts = [Reasoning("Let me think."), *parts]
+        if self._must_think(turns):
+            parts = wire.thinking_first(parts)
         prefix = self._prefix(turns[:-1] if turns[-1][0] == "assistant" else turns)
+        content = [block for part in parts for block in self._content(part, prefix)]
+        # A turn pauses on a server call, whose result opens the next reply.
+        if turns[-1][0] == "assistant" and (last := turns[-1][1][-1]).get("name") == "web_search":
+            result = {"type": "web_search_tool_result", "tool_use_id": last["id"], "content": []}
+            content.insert(0, result)
+        if finish == "pause":
+            call = {"id": wire.new_id("srvtoolu_"), "name": "web_search", "input": {"query": "?"}}
+            content.append({"type": "server_tool_use", **call})
         return {
             "id": wire.new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": [block for part in parts for block in self._content(part, prefix)],
+            "content": content,
             "stop_reason": _STOPS[finish],
             "usage": {
                 "input_tokens": counts.uncached,
@@ -202,11 +221,11 @@ class Messages(wire.Exchange):
             },
         }
 
-    def _content(self, part: wire.Piece, prefix: object) -> Iterator[Json]:
+    def _content(self, part: wire.Piece, prefix: str) -> Iterator[Json]:
         if isinstance(part, Text):
             yield {"type": "text", "text": part.text}
         elif isinstance(part, Reasoning) and part.text:
-            signature = self.sign(part.text, prefix)
+            signature = f"{self.sign(part.text)}.{prefix}".rstrip(".")
             yield {"type": "thinking", "thinking": part.text, "signature": signature}
         elif isinstance(part, Reasoning):
             yield {"type": "redacted_thinking", "data": self.sign()}
@@ -241,17 +260,6 @@ class Messages(wire.Exchange):
     def error(self, status: int, code: str | None, message: str) -> Json:
         kind = code or _ERRORS.get(status, "api_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
-
-
-def _opening(turns: list[Turn]) -> list[Json]:
-    """The assistant's first blocks since the user last spoke without answering a call."""
-    opening: list[Json] = []
-    for role, blocks in turns:
-        if role == "assistant":
-            opening = opening or blocks
-        elif blocks[0]["type"] != "tool_result":
-            opening = []
-    return opening
 
 
 def _split(block: Json) -> tuple[Json, list[Json]]:

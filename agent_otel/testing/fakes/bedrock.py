@@ -29,7 +29,9 @@ _ERRORS = {
 
 
 def _ids(message: Json, kind: str) -> list[str]:
-    return [block[kind]["toolUseId"] for block in message["content"] if kind in block]
+    """The ids of a message's calls or results. Those with a `type` are the server's own."""
+    blocks = [block[kind] for block in message["content"] if kind in block]
+    return [block["toolUseId"] for block in blocks if "type" not in block]
 
 
 class Converse(wire.Exchange):
@@ -53,15 +55,12 @@ class Converse(wire.Exchange):
         thinking = self.body.get("additionalModelRequestFields", {}).get("thinking", {})
         return bool(thinking.get("type") == "enabled")
 
-    def opening(self) -> list[Json]:
-        """The assistant's first blocks since the user last spoke without answering a call."""
-        opening: list[Json] = []
-        for message in self.body["messages"]:
-            if message["role"] == "assistant":
-                opening = opening or message["content"]
-            elif not _ids(message, "toolResult"):
-                opening = []
-        return opening
+    def _must_think(self) -> bool:
+        kinds = (
+            (m["role"], [kind for block in m["content"] for kind in block if kind != "cachePoint"])
+            for m in self.body["messages"]
+        )
+        return self.has_budget and wire.opens_turn(kinds, "toolResult", "reasoningContent")
 
     def check(self) -> None:
         messages = self.body["messages"]
@@ -71,9 +70,10 @@ class Converse(wire.Exchange):
             require(message["role"] == role, "Roles must start with user, and alternate.")
             self._check_blocks(message["content"])
             kinds = [next(iter(block)) for block in message["content"]]
-            require(kinds, "A message has empty content.")
+            filled = (block.get("text", "other").strip() for block in message["content"])
+            require(any(filled), "A message has blank content.")
             require("document" not in kinds or "text" in kinds, "A document needs a text block.")
-            answers = [kind == "toolResult" for kind in kinds]
+            answers = [kind == "toolResult" and role == "user" for kind in kinds]
             require(answers == sorted(answers, reverse=True), "Tool results must come first.")
         self._check_blocks(self.body.get("system", ()))
         calls = [call for message in messages for call in _ids(message, "toolUse")]
@@ -86,11 +86,7 @@ class Converse(wire.Exchange):
         require("toolConfig" in self.body or not calls, "Tool blocks need toolConfig.")
         if "toolConfig" in self.body:
             self._check_tools(self.body["toolConfig"])
-        opening = self.opening()
-        require(
-            not (self.has_budget and opening) or "reasoningContent" in opening[0],
-            "With thinking enabled, a turn that uses tools must start with a thinking block.",
-        )
+        self._must_think()
 
     def _check_tools(self, config: Json) -> None:
         require(config["tools"], "toolConfig needs tools.")
@@ -115,7 +111,7 @@ class Converse(wire.Exchange):
             wire.check_keys(block, _BLOCKS, "a block")
             [(kind, value)] = block.items()
             if kind == "text":
-                require(value.strip(), "Text blocks must not be blank.")
+                require(value, "A text block is blank.")
             elif kind in ("image", "document"):
                 wire.check_keys(value["source"], "bytes s3Location text content", "a source")
             elif kind == "toolUse":
@@ -132,8 +128,8 @@ class Converse(wire.Exchange):
                 self.verify(thought["signature"], thought["text"])
 
     def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
-        if self.has_budget and not self.opening() and not (parts and type(parts[0]) is Reasoning):
-            parts = [Reasoning("Let me think."), *parts]
+        if self._must_think():
+            parts = wire.thinking_first(parts)
         content = [block for part in parts for block in self._content(part)]
         return {
             "output": {"message": {"role": "assistant", "content": content}},

@@ -60,11 +60,12 @@ class Chat(wire.Exchange):
 
     def _check_tools(self) -> None:
         tools = self.body.get("tools")
-        require(tools is None or 1 <= len(tools) <= 128, "tools must have 1 to 128 entries.")
+        if tools is not None and self.model.startswith("gpt"):
+            require(1 <= len(tools) <= 128, "tools must have 1 to 128 entries.")
         for tool in tools or ():
-            require(tool["type"] != "tool_search", "Unknown tool type 'tool_search'.")
+            require(tool.get("type") != "tool_search", "Unknown tool type 'tool_search'.")
             require("defer_loading" not in tool, "Unknown field defer_loading.")
-        names = [tool["function"]["name"] for tool in tools or () if tool["type"] == "function"]
+        names = [tool["function"]["name"] for tool in tools or () if "function" in tool]
         wire.check_names(names, r"[A-Za-z0-9_-]{1,64}", "tool name")
         require("grok" not in self.model or "tool_search" not in names, "tool_search is reserved.")
         choice = self.body.get("tool_choice")

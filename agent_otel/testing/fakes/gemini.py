@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 from agent_otel.codec import Json
@@ -26,6 +28,11 @@ _ERRORS = {
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
 }
+
+
+def _camel(item: Json) -> Json:
+    """The API takes a field's name in either case."""
+    return {re.sub("_(.)", lambda m: m[1].upper(), key): value for key, value in item.items()}
 
 
 def _names(content: Json, kind: str) -> list[str]:
@@ -52,12 +59,17 @@ class GenerateContent(wire.Exchange):
 
     def check(self) -> None:
         self._check_tools()
-        contents = self.body["contents"]
-        require(contents, "contents must not be empty.")
+        given = self.body["contents"]
+        require(given, "contents must not be empty.")
+        require(all(content["parts"] for content in given), "parts must not be empty.")
+        contents: list[Json] = [  # Neighbours of one role count as one turn.
+            {"role": role, "parts": [_camel(part) for c in group for part in c["parts"]]}
+            for role, group in itertools.groupby(given, lambda content: content["role"])
+        ]
+        require(contents[-1]["role"] == "user", "The last turn must be the user's.")
         unsigned = False  # Only the calls since the user last spoke need a signature.
         for before, content in zip([{}, *contents], contents, strict=False):
             require(content["role"] in ("user", "model"), "Unexpected role.")
-            require(content["parts"], "parts must not be empty.")
             for part in content["parts"]:
                 self._check_part(part)
             if calls := [part for part in content["parts"] if "functionCall" in part]:
@@ -75,7 +87,8 @@ class GenerateContent(wire.Exchange):
         )
 
     def _check_tools(self) -> None:
-        tools = self.body.get("tools", ())
+        given = self.body.get("tools", ())
+        tools = map(_camel, [given] if isinstance(given, dict) else given)
         names = [f["name"] for tool in tools for f in tool.get("functionDeclarations", ())]
         wire.check_names(names, r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}", "tool name")
         if config := self.body.get("toolConfig", {}).get("functionCallingConfig"):

@@ -52,7 +52,6 @@ class FakeProvider:
         self._check_signatures = check_signatures
         self._key = wire.new_id("fake-key-")  # Signatures and circuit breakers go by the key.
         self._url: str | None = None
-        switches.fake_clients.add(self.http_client)
 
     def __repr__(self) -> str:
         return f"FakeProvider({self.format!r})"
@@ -60,10 +59,11 @@ class FakeProvider:
     def model(self, name: str | None = None, **options: Any) -> HTTPModel:
         """The format's real model class, talking to this fake. `options` are its keywords."""
         kind = FORMATS[self.format]
-        wiring: Json = {"api_key": self._key, "base_url": self._url or "http://fake.invalid"}
-        if self._url is None:
-            wiring["http_client"] = self.http_client
         model_class: type[HTTPModel] = getattr(providers, kind.model_class)
+        wiring: Json = {"api_key": self._key, "base_url": self._url}
+        if self._url is None:  # Nothing is sent, so the model may act as it does at its vendor's.
+            url = model_class.default_url or "http://fake.invalid"
+            wiring |= {"base_url": url, "http_client": self.http_client}
         return model_class(name or kind.default_model, **wiring | options)
 
     @contextlib.contextmanager
@@ -128,8 +128,8 @@ def _piece(part: object) -> wire.Piece:
 
 
 def _facts(error: ProviderError) -> tuple[int, str | None, str]:
-    status = 500 if error.status in (None, 200) else error.status
-    return status or 500, error.code, error.args[0]
+    status = error.status if error.status and error.status != 200 else 500
+    return status, error.code, error.args[0]
 
 
 def _failure(exchange: wire.Exchange, error: ProviderError) -> httpx.Response:

@@ -47,7 +47,8 @@ class Responses(wire.Exchange):
         items = [] if isinstance(given, str) else [{"type": "message"} | item for item in given]
         wire.check_names([i["id"] for i in items if i.get("id")], r"[\w-]{1,64}", "item id")
         deferred = self._deferred()
-        for before, item, after in zip([{}, *items], items, [*items[1:], {}], strict=False):
+        edge: Json = {}
+        for before, item, after in zip([edge, *items], items, [*items[1:], edge], strict=False):
             self._check_item(item)
             if item["type"] == "reasoning":
                 self._check_reasoning(item, after)
@@ -90,7 +91,7 @@ class Responses(wire.Exchange):
 
     def _check_reasoning(self, item: Json, after: Json) -> None:
         require(
-            after.get("id") or (after and "encrypted_content" not in item),
+            after.get("id") or not item["id"].startswith("rs_"),
             f"The reasoning {item['id']} came without its required following item.",
         )
         require(isinstance(item["summary"], list), "Reasoning needs its summary.")
@@ -179,7 +180,7 @@ class Responses(wire.Exchange):
 
 
 def _events(answer: Json) -> Iterator[Json]:
-    started = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    started: Json = {"status": "in_progress", "output": [], "usage": None}
     yield {"type": "created", "response": answer | started}
     for index, item in enumerate(answer["output"]):
         # What is `added` is partial, even the encrypted reasoning.

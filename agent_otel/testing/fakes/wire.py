@@ -147,6 +147,26 @@ def definitions(search: Search, deferred: Mapping[str, Json]) -> list[Json]:
     return [deferred[name] for name in search.found]
 
 
+def opens_turn(turns: Iterable[tuple[str, list[str]]], result: str, *thoughts: str) -> bool:
+    """Whether a reply would open a turn, which Claude with a thinking budget does by thinking.
+
+    `turns` has each role and its kinds of block. Anthropic's documentation is unclear on whether
+    text after tool results starts a turn, so only what fails both readings is refused.
+    """
+    fresh, thought = True, False
+    for role, kinds in turns:
+        if role == "assistant":
+            fresh, thought = False, thought or (fresh and kinds[0] in thoughts)
+        elif set(kinds) != {result}:
+            fresh, thought = True, thought and result in kinds
+    require(fresh or thought, "With a budget, a turn must start with a thinking block.")
+    return fresh
+
+
+def thinking_first(parts: Sequence[Piece]) -> Sequence[Piece]:
+    return parts if parts and type(parts[0]) is Reasoning else [Reasoning("Let me think."), *parts]
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}{next(_ids):09d}"
 
