@@ -1,0 +1,228 @@
+"""Each assertion passes on what happened, and fails, with the trace, on what did not."""
+
+import asyncio
+import itertools
+
+import pytest
+from opentelemetry import trace
+
+from agent_otel import Agent, ConfigurationError, Price, ProviderError, RunContext, Usage
+from agent_otel.testing import ScriptedModel, call, reply
+
+tracer = trace.get_tracer(__name__)
+
+TREE = """\
+invoke_agent support
+  step
+    chat a ERROR
+    chat b
+    execute_tool lookup
+      query
+    execute_tool audit
+      invoke_agent auditor
+        step
+          chat c
+  step
+    chat b
+    execute_tool refund
+  step
+    chat b"""
+
+
+async def lookup(email: str) -> str:
+    with tracer.start_as_current_span("query"):
+        return email
+
+
+async def refund(order: int, reason: str) -> str:
+    return "refunded"
+
+
+def priced(name, *entries):
+    script = [reply(entry, usage=Usage(100, 10)) for entry in entries]
+    return ScriptedModel(script, model=name, price=Price(10, 100))
+
+
+@pytest.fixture
+async def ran(traces):
+    auditor = Agent(priced("c", "Fine."), name="auditor")
+
+    async def audit() -> str:
+        return (await auditor.run("Check")).text
+
+    chain = [
+        ScriptedModel([ProviderError(status=529)], model="a", provider="acme"),
+        priced(
+            "b",
+            [call("lookup", email="a@example.com"), call("audit")],
+            call("refund", order=41, reason="late"),
+            "Done.",
+        ),
+    ]
+    await Agent(chain, name="support", tools=[lookup, audit, refund]).run("Refund order 41")
+    return traces
+
+
+def test_tree_gives_what_assert_tree_takes(ran):
+    assert ran.tree() == TREE
+    ran.assert_tree(TREE)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "...",
+        "invoke_agent *\n  ...",
+        TREE.replace("chat b", "chat *").replace("chat a ERROR", "* ERROR"),
+        TREE.replace("\n", "  \r\n\n"),
+        """
+        invoke_agent support
+          step
+            ...
+            execute_tool audit
+              ...
+            execute_tool lookup
+              query
+          ...
+          step
+            chat b
+            ...
+        """,
+    ],
+)
+def test_patterns_that_fit(ran, pattern):
+    ran.assert_tree(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "",
+        "invoke_agent support",
+        TREE + "\n  step",
+        TREE.replace("chat a ERROR", "chat a"),
+        TREE.replace("chat a ERROR", "chat *"),
+        TREE.replace("query", "query ERROR"),
+        TREE.replace("      query\n", ""),
+        TREE.replace("chat a ERROR\n    chat b", "chat b\n    chat a ERROR"),
+        TREE.replace("chat b\n    execute_tool refund", "execute_tool refund\n    chat b"),
+        TREE.replace("    execute_tool refund\n", "") + "\n    execute_tool refund",
+        "invoke_agent support\n  ...\n  step\n    ...\n    execute_tool refund",
+    ],
+)
+def test_patterns_that_do_not_fit(ran, pattern):
+    with pytest.raises(AssertionError) as caught:
+        ran.assert_tree(pattern)
+    assert str(caught.value).endswith(TREE)
+
+
+def test_a_failure_shows_only_the_lines_that_differ(ran):
+    with pytest.raises(AssertionError) as caught:
+        ran.assert_tree(TREE.replace("chat b", "chat *").replace("refund", "resend"))
+    changed = [line for line in str(caught.value).splitlines() if line[:2] in ("+ ", "- ")]
+    assert changed == ["-    execute_tool resend", "+    execute_tool refund"]
+
+
+@pytest.mark.parametrize("pattern", ["a\n   b", "a\n    b", "...\n  b"])
+def test_a_badly_indented_pattern_is_the_callers_mistake(traces, pattern):
+    with pytest.raises(ConfigurationError, match="two spaces a level"):
+        traces.assert_tree(pattern)
+
+
+def test_tools_fit_in_any_order_even_when_wildcards_compete(traces):
+    with RunContext.start("loop") as run, run.step():
+        for name in ("a1", "a2", "b1"):
+            with run.tool(name, {}):
+                pass
+    head = "invoke_agent loop\n  step"
+    for order in itertools.permutations(["*", "a*", "a1"]):
+        traces.assert_tree(head + "".join(f"\n    execute_tool {name}" for name in order))
+    with pytest.raises(AssertionError):
+        traces.assert_tree(head + "\n    execute_tool a*" * 3)
+
+
+async def test_spans_that_overlap_fit_in_any_order_and_others_do_not(traces):
+    async def work(name):
+        with tracer.start_as_current_span(name):
+            await asyncio.sleep(0)
+
+    await asyncio.gather(work("a"), work("b"))
+    await work("c")
+    traces.assert_tree("b\na\nc")
+    with pytest.raises(AssertionError):
+        traces.assert_tree("a\nc\nb")
+
+
+def test_odd_names_survive_the_round_trip(traces):
+    for name in ["chat m[1m]?", "two\n  lines", "", "SELECT * FROM t", "not an ERROR"]:
+        tracer.start_span(name).end()
+    traces.assert_tree(traces.tree())
+    assert traces.one("chat m[1m]?").name == "chat m[1m]?"
+
+
+def test_spans_events_and_metrics_can_be_read(ran):
+    assert len(ran.spans) == len(TREE.splitlines())
+    assert [span.name for span in ran.all("chat *")] == [f"chat {name}" for name in "abcbb"]
+    assert ran.one("query").parent.span_id == ran.one("execute_tool lookup").context.span_id
+    assert ran.tool_calls("refund") == [{"order": 41, "reason": "late"}]
+    assert ran.events[-1].result.text == "Done."
+    [name] = [
+        name for name in ran.metrics if name.startswith("gen_ai.client") and "duration" in name
+    ]
+    assert [point.count for point in ran.points(name, {"gen_ai.request.model": "b"})] == [3]
+    assert ran.points("no.such.metric") == []
+
+
+def test_true_claims_pass(ran):
+    ran.assert_tool_called("refund", order=41)
+    ran.assert_tool_not_called("resend")
+    ran.assert_order("chat a", "lookup", "execute_tool refund", "chat b")
+    ran.assert_failover()
+    ran.assert_failover("acme:a", to="b")
+    ran.assert_parent("invoke_agent auditor", "execute_tool audit")
+    ran.assert_parent("invoke_agent auditor", "invoke_agent support")
+    ran.assert_at_most(tokens=440, cost_usd=0.008, steps=4)
+
+
+@pytest.mark.parametrize(
+    ("claim", "message"),
+    [
+        (lambda t: t.one("step"), "found 4"),
+        (lambda t: t.one("nothing"), "found 0"),
+        (lambda t: t.assert_tool_called("refund", order=42), "'order': 41"),
+        (lambda t: t.assert_tool_called("refund", amount=None), "'order': 41"),
+        (lambda t: t.assert_tool_called("resend"), "never called"),
+        (lambda t: t.assert_tool_not_called("refund"), "'order': 41"),
+        (lambda t: t.assert_order("refund", "lookup"), "'lookup' after 'refund'"),
+        (lambda t: t.assert_order("refund", "refund"), "'refund' after 'refund'"),
+        (lambda t: t.assert_failover("b", to="a"), "found a to b"),
+        (lambda t: t.assert_failover("a", to="c"), "found a to b"),
+        (lambda t: t.assert_parent("query", "execute_tool audit"), "'query' under"),
+        (lambda t: t.assert_parent("nothing", "*"), "'nothing' under"),
+        (lambda t: t.assert_at_most(tokens=439), "found 440"),
+        (lambda t: t.assert_at_most(cost_usd=0.0079), "found 0.008"),
+        (lambda t: t.assert_at_most(steps=3), "found 4"),
+    ],
+)
+def test_false_claims_fail_with_the_trace(ran, claim, message):
+    with pytest.raises(AssertionError, match=message) as caught:
+        claim(ran)
+    assert str(caught.value).endswith(TREE)
+
+
+async def test_an_unknown_cost_is_under_no_ceiling(traces):
+    await Agent(ScriptedModel(["ok"]), name="support").run("Go")
+    with pytest.raises(AssertionError, match="unknown"):
+        traces.assert_at_most(cost_usd=1000)
+
+
+async def test_assert_parent_follows_a_link_across_a_queue(traces):
+    queue = []
+
+    async def enqueue(context: RunContext) -> None:
+        queue.append(context.origin())
+
+    await Agent(ScriptedModel([call("enqueue"), "ok"]), name="web", tools=[enqueue]).run("Go")
+    await Agent(ScriptedModel(["ok"]), name="worker").run("Go", origin=queue[0])
+    assert traces.one("invoke_agent worker").parent is None
+    traces.assert_parent("invoke_agent worker", "execute_tool enqueue")
