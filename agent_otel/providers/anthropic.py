@@ -316,7 +316,6 @@ class _Stream(StreamDecoder):
         self._usage: Json = {}
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._stopped = False
 
     def event(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -334,7 +333,7 @@ class _Stream(StreamDecoder):
         elif kind == "message_delta":
             self._update(event["delta"], event.get("usage"))
         elif kind == "message_stop":
-            self._stopped = True
+            self.finished = True
         elif kind == "error" or event.get("error"):
             raise error_from(event)
 
@@ -370,7 +369,7 @@ class _Stream(StreamDecoder):
         self._usage.update({key: n for key, n in (usage or {}).items() if n is not None})
 
     def response(self) -> ModelResponse:
-        if not self._stopped:
+        if not self.finished:
             raise incomplete_stream()
         for (index, field), pieces in self._pieces.items():
             self._blocks[index][field] = codec.clean("".join(pieces))

@@ -202,8 +202,7 @@ class HTTPModel(abc.ABC):
 
     @functools.cached_property
     def endpoint(self) -> sender.Endpoint:
-        signs = type(self).sign is not HTTPModel.sign
-        return sender.Endpoint(self, {**self.request_headers(), **self._headers}, signs)
+        return sender.Endpoint(self, {**self.request_headers(), **self._headers})
 
     @functools.cached_property
     def source(self) -> str:

@@ -293,10 +293,9 @@ class _Stream(StreamDecoder):
                 (self.deltas.reasoning if part.get("thought") else self.deltas.text)(text)
             elif "functionCall" in part:
                 self.deltas.tool_call()
-        self.finished = bool(self._reply.reason or self._reply.blocked)
 
     def response(self) -> ModelResponse:
-        if not self.finished:
+        if not (self._reply.reason or self._reply.blocked):
             raise incomplete_stream()
         return self._reply.finish()
 

@@ -16,17 +16,17 @@ from agent_otel.errors import ConfigurationError
 if TYPE_CHECKING:
     import httpx
 
-    from agent_otel.providers.transport import Pool
+    from agent_otel.providers.transport import Client
 
 _MAX_STOPPED_LOOPS = 8
 
 
 class Connections:
-    """One loop's default pool, and the clients that users' functions made for it."""
+    """One loop's default client, and the clients that users' functions made for it."""
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
-        self._pool: Pool | None = None
+        self._default: Client | None = None
         self._clients: dict[int, tuple[Callable[[], object], httpx.AsyncClient]] = {}
         # asyncio's only shutdown hook: it closes each async generator that is suspended.
         self._lifetime = self._live()
@@ -34,12 +34,12 @@ class Connections:
             self._lifetime.asend(None).send(None)
 
     @property
-    def pool(self) -> Pool:
-        if self._pool is None:
-            from agent_otel.providers.transport import Pool
+    def default(self) -> Client:
+        if self._default is None:
+            from agent_otel.providers.transport import Client
 
-            self._pool = Pool()
-        return self._pool
+            self._default = Client()
+        return self._default
 
     async def client(self, make: Callable[[], httpx.AsyncClient]) -> httpx.AsyncClient:
         known = self._clients.get(id(make))
@@ -67,8 +67,8 @@ class Connections:
         finally:
             if _BY_LOOP.get(loop) is self:
                 _BY_LOOP.pop(loop, None)
-            if self._pool:
-                await self._pool.close()
+            if self._default:
+                await self._default.aclose()
             for _, client in list(self._clients.values()):
                 await client.aclose()
 
@@ -77,10 +77,10 @@ class Connections:
 
     def drop(self) -> None:
         """Let go without the loop, which will not run again in this process."""
-        pool, self._pool = self._pool, None
+        default, self._default = self._default, None
         self._clients.clear()
-        if pool:
-            pool.drop()
+        if default:
+            default.pool.drop()
         with contextlib.suppress(StopIteration, RuntimeError):
             self._lifetime.aclose().send(None)
 

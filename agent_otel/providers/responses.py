@@ -389,6 +389,7 @@ class _Stream(StreamDecoder):
             # Some servers leave the items out here, having sent each already.
             items = [self._done.get(item.get("id"), item) for item in body.get("output") or ()]
             self._reply = self._model.decode({**body, "output": items or [*self._done.values()]})
+            self.finished = True
         elif kind == "error" or event.get("error"):
             raise error_from(event)
 

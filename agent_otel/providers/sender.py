@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import importlib
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import httpx
 
 from agent_otel import codec, hooks
 from agent_otel.errors import AgentError, ConfigurationError, ProviderError
@@ -20,11 +23,8 @@ from agent_otel.providers.redaction import redactor
 from agent_otel.results import NO_USAGE, ModelResponse, Raw
 
 if TYPE_CHECKING:
-    import httpx
-
     from agent_otel.providers.base import HTTPModel, StreamDecoder
 
-CONNECT_TIMEOUT = 10.0
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**20
 _MAX_MESSAGE = 2000
@@ -39,6 +39,10 @@ _REQUEST_IDS = (
 )
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
+_NETWORK = (OSError, httpx.HTTPError, httpx.StreamError)
+_HTTPX_DEFAULT = httpx.Timeout(5.0)  # Too short for a model.
+_CONNECT_ONLY = httpx.Timeout(None, connect=urls.CONNECT_TIMEOUT)
+_parsed = functools.lru_cache(maxsize=256)(httpx.URL)
 _MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
 
 
@@ -58,9 +62,8 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
 class Endpoint:
     """Where one model's requests go, with all that stays the same between them."""
 
-    def __init__(self, model: HTTPModel, headers: Mapping[str, str], signs: bool = False) -> None:
+    def __init__(self, model: HTTPModel, headers: Mapping[str, str]) -> None:
         self.model = model
-        self.signs = signs
         self.url = urls.parse(model.base_url, " or ".join(("base_url", *model.url_variables)))
         self.address = self.url.host
         self.port = self.url.port
@@ -69,7 +72,8 @@ class Endpoint:
         if self.url.login:
             self.headers["authorization"] = self.url.basic_auth
         if not model.http_client:
-            self.headers.setdefault("user-agent", "agent-otel")
+            # Now, before any span starts, so that the import is not counted as the model's time.
+            importlib.import_module("agent_otel.providers.transport")
         self.targets = [self.url.join(model.path(stream)) for stream in (False, True)]
 
     async def send(self, body: bytes, decoder: StreamDecoder | None) -> ModelResponse:
@@ -114,17 +118,13 @@ class _Silence:
 class _Exchange:
     """One request and its response."""
 
-    _read: Callable[[], Awaitable[bytes]]
-    """The body's next bytes, and none at its end."""
-
     def __init__(self, endpoint: Endpoint, decoder: StreamDecoder | None) -> None:
         self._endpoint = endpoint
         self._model = endpoint.model
         self._decoder = decoder
         self._loop = asyncio.get_running_loop()
         self._sent: Mapping[str, str] = endpoint.headers
-        self._network_errors: tuple[type[Exception], ...] = (OSError,)
-        self._close: Callable[[], Awaitable[None] | None] | None = None
+        self._response: httpx.Response | None = None
         self._status: int | None = None
         self._headers: Mapping[str, str] = {}
         self._streaming = False
@@ -136,16 +136,19 @@ class _Exchange:
             async with asyncio.timeout(None) as timeout:
                 silence = _Silence(self._loop, timeout)
                 try:
-                    await self._open(body, silence)
-                    await self._receive(silence)
+                    response = self._response = await self._open(body, silence)
+                    self._status, self._headers = response.status_code, response.headers
+                    chunks: Any = response.aiter_bytes()
+                    async with contextlib.aclosing(chunks):
+                        await self._receive(chunks, silence)
                 finally:
                     silence.stop()
-        except self._network_errors as error:
+        except _NETWORK as error:
             broken = self._broken(error, timeout.expired())
         finally:
-            if self._close and (closing := self._close()):
-                with contextlib.suppress(*self._network_errors):
-                    await closing
+            if self._response and not self._response.is_closed:
+                with contextlib.suppress(*_NETWORK):
+                    await self._response.aclose()
         if self._status is not None and self._status >= 300:
             raise self._refusal()
         try:
@@ -160,69 +163,41 @@ class _Exchange:
 
     # The request.
 
-    async def _open(self, body: bytes, silence: _Silence) -> None:
+    async def _open(self, body: bytes, silence: _Silence) -> httpx.Response:
         endpoint, model = self._endpoint, self._model
         url = endpoint.targets[self._decoder is not None]
         if model.propagate_trace:
             self._sent = {**self._sent, **_trace_context()}
         client = model.http_client
-        if callable(client):
+        if client is None:
+            client = loops.connections(self._loop).default
+        elif callable(client):
             client = await loops.connections(self._loop).client(client)
-        if client is not None:
-            return await self._open_on(client, url, body, silence)
-        if endpoint.signs:
-            import httpx
-
-            request = httpx.Request("POST", url, headers=self._sent, content=body)
-            await model.sign(request)
-            self._sent = dict(request.headers)
-        pool = loops.connections(self._loop).pool
-        self._network_errors = pool.errors
-        posting = pool.post(url, self._sent, body, endpoint.proxy, CONNECT_TIMEOUT)
-        silence.start(
-            model.timeout
-        )  # Only now: imports and certificates are not the server's time.
-        response = await posting
-        self._close, self._read = response.close, response.content.readany
-        self._status, self._headers = response.status, response.headers
-
-    async def _open_on(
-        self, client: httpx.AsyncClient, url: str, body: bytes, silence: _Silence
-    ) -> None:
-        import httpx
-
-        self._network_errors = (OSError, httpx.HTTPError, httpx.StreamError)
-        timeout = client.timeout
-        if timeout == httpx.Timeout(5.0):  # httpx's default, which is too short for a model.
-            timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT)
         request = client.build_request(
-            "POST", url, headers=self._sent, content=body, timeout=timeout
+            "POST",
+            _parsed(url),
+            headers=self._sent,
+            content=body,
+            timeout=_CONNECT_ONLY if client.timeout == _HTTPX_DEFAULT else client.timeout,
+            extensions={"agent_otel": (url, endpoint.proxy)},  # For the default transport.
         )
         self._sent = request.headers
-        await self._model.sign(request)
-        silence.start(self._model.timeout)
+        await model.sign(request)
+        silence.start(model.timeout)
         try:
-            response = await client.send(request, stream=True, follow_redirects=False)
+            return await client.send(request, stream=True, follow_redirects=False)
         except httpx.HTTPStatusError as error:  # From a hook of the user's client.
-            response = error.response
-        chunks: Any = response.aiter_bytes()
-
-        async def close() -> None:
-            await response.aclose()
-            await chunks.aclose()
-
-        self._close, self._read = close, lambda: anext(chunks, b"")
-        self._status, self._headers = response.status_code, response.headers
+            return error.response
 
     # The response.
 
-    async def _receive(self, silence: _Silence) -> None:
-        read, now, pieces = self._read, self._loop.time, self._pieces
+    async def _receive(self, chunks: AsyncIterator[bytes], silence: _Silence) -> None:
+        now, pieces = self._loop.time, self._pieces
         refused = (self._status or 0) >= 300
         decoder = None if refused else self._decoder
         room = _MAX_ERROR_BYTES if refused else MAX_REPLY_BYTES
         silence.heard = now()
-        while chunk := await read():
+        async for chunk in chunks:
             silence.heard = now()
             room -= len(chunk)
             if room < 0:
@@ -291,8 +266,8 @@ class _Exchange:
         if silent:
             message = f"{where} sent nothing for {self._model.timeout:g} s."
             return ProviderError(message, code="timeout")
-        # httpx's timeouts are no TimeoutErrors, and httpx may not be imported.
-        code = "timeout" if "Timeout" in type(error).__name__ else "connection_error"
+        slow = isinstance(error, (TimeoutError, httpx.TimeoutException))
+        code = "timeout" if slow else "connection_error"
         return ProviderError(f"The connection to {where} failed: {_summary(error)}", code=code)
 
     def describe(self, error: ProviderError) -> ProviderError:

@@ -1,4 +1,4 @@
-"""The default transport: aiohttp, since httpx's own pool is quadratic in open connections."""
+"""The default httpx client. It runs on aiohttp: httpx's own pool is quadratic in connections."""
 
 from __future__ import annotations
 
@@ -8,55 +8,74 @@ import io
 import os
 import select
 import ssl
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
+import httpx
 from aiohttp.connector import Connection
 from yarl import URL
 
 from agent_otel.errors import ConfigurationError
-from agent_otel.providers.urls import BaseURL
+from agent_otel.providers.urls import CONNECT_TIMEOUT, BaseURL
 
 _LARGE_BODY = 2**20  # aiohttp wants more than this written in pieces.
+_FAILURES = (OSError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 
-class Pool:
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        """One client serves every key and tenant."""
+
+
+class Client(httpx.AsyncClient):
+    """A client with no settings of its own, so a request has nothing to be merged with."""
+
+    def __init__(self) -> None:
+        self.pool = Pool()
+        super().__init__(transport=self.pool, timeout=None, trust_env=False)
+        self._cookies = _NoCookies()
+
+    def build_request(self, method: str, url: httpx.URL | str, **parts: Any) -> httpx.Request:
+        del parts["timeout"]
+        request = httpx.Request(method, url, **parts)
+        request.extensions["timeout"] = {}
+        return request
+
+
+class Pool(httpx.AsyncBaseTransport):
     """One loop's connections, to any number of hosts and with no limit."""
-
-    errors = (OSError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
     def __init__(self) -> None:
         self._connector = _Connector(limit=0)
         self._session = aiohttp.ClientSession(
             connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),
-            response_class=_Response,
             max_field_size=2**16,
+            auto_decompress=False,
+            headers={"user-agent": "agent-otel", "accept-encoding": "gzip"},
+            timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT),
         )
 
-    def post(
-        self,
-        url: str,
-        headers: Mapping[str, str],
-        body: bytes,
-        proxy: BaseURL | None,
-        connect_timeout: float,
-    ) -> Awaitable[aiohttp.ClientResponse]:
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        (url, proxy), body = request.extensions["agent_otel"], request.content
         secure = url.startswith("https") or (proxy is not None and proxy.scheme == "https")
         trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else ()
-        return self._session.request(
-            "POST",
-            _url(url),
-            headers=headers,
-            data=body if len(body) <= _LARGE_BODY else io.BytesIO(body),
-            allow_redirects=False,
-            proxy=_proxy_url(proxy) if proxy else None,
-            ssl=_ssl_context(*trust) if secure else True,
-            timeout=_timeout(connect_timeout),
-        )
+        try:
+            response = await self._session.request(
+                request.method,
+                _url(url),
+                headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+                data=body if len(body) <= _LARGE_BODY else io.BytesIO(body),
+                allow_redirects=False,
+                proxy=_proxy_url(proxy) if proxy else None,
+                ssl=_ssl_context(*trust) if secure else True,
+            )
+        except _FAILURES as error:
+            raise _as_httpx(error) from error
+        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         # A polite close waits on the peer, which the loop may not live to hear from.
         for transport in list(self._connector.opened.values()):
             _socket_transport(transport).abort()
@@ -122,12 +141,31 @@ def _is_readable(descriptor: int) -> bool:
     return bool(poller.poll(0))
 
 
-class _Response(aiohttp.ClientResponse):
-    def close(self) -> None:
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            if chunk := await self._response.content.readany():
+                return chunk
+        except _FAILURES as error:
+            raise _as_httpx(error) from error
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
         """Hang up at once on a reply that was not read to its end, so that the model stops."""
-        if self.connection and self.connection.transport:
-            self.connection.transport.abort()
-        super().close()
+        if (connection := self._response.connection) and connection.transport:
+            connection.transport.abort()
+        self._response.close()
+
+
+def _as_httpx(error: Exception) -> httpx.TransportError:
+    kind = httpx.TimeoutException if isinstance(error, TimeoutError) else httpx.NetworkError
+    return kind(f"{type(error).__name__}: {error}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -140,11 +178,6 @@ def _proxy_url(proxy: BaseURL) -> URL:
     user, _, password = (proxy.login or "").partition(":")
     url = URL(proxy.root).origin()
     return url.with_user(user).with_password(password) if proxy.login else url
-
-
-@functools.cache
-def _timeout(connect: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, connect=connect)
 
 
 @functools.cache

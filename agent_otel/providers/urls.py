@@ -14,6 +14,7 @@ import attrs
 
 from agent_otel.errors import ConfigurationError
 
+CONNECT_TIMEOUT = 10.0
 _HOST = re.compile(r"[\w.:%-]+", re.ASCII)
 
 
