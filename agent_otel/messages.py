@@ -171,7 +171,7 @@ class Message:
 
     @classmethod
     def user(cls, prompt: Prompt) -> Message:
-        pieces = prompt if isinstance(prompt, (list, tuple)) else [prompt]
+        pieces: Sequence[Any] = prompt if isinstance(prompt, (list, tuple)) else [prompt]
         for piece in pieces:
             if not isinstance(piece, (str, Attachment)):
                 raise ConfigurationError(

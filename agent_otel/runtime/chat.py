@@ -113,10 +113,10 @@ class ChatScope:
         )
         self._run.steps.append(self.response)
 
-    def bill(self, usage: Usage, response_model: str | None = None) -> None:
+    def bill(self, usage: Usage, model: str | None = None, tier: str | None = None) -> None:
         """Count one request. Each is priced alone, since prices depend on a request's size."""
         _, _, provider, name, _ = self._step
-        cost = cost_of(provider, name, usage, self._price, response_model)
+        cost = cost_of(provider, name, usage, self._price, model, tier)
         self._usage = usage if self._usage is NO_USAGE else self._usage + usage
         if cost is not None:
             self._cost = (self._cost or 0.0) + cost
@@ -178,7 +178,8 @@ class ChatScope:
         run, request = self._run, self._request
         _, _, provider, name, _ = self._step
         run.ledger.check(model_call=True)
-        if run.ledger.needs_prices():
+        # Asked first, so that loading the price list is never counted as the model's time.
+        if not has_price(provider, name, self._price) and run.ledger.needs_prices():
             require_price(provider, name, self._price)
         run.chats += 1
         if run.heard:

@@ -179,7 +179,7 @@ class Chain:
                     output.retract(keep)
                 chat.retried(error, since, attempt, wait)
             else:
-                chat.bill(reply.usage, reply.model)
+                chat.bill(reply.usage, reply.model, reply.service_tier)
                 chat.hosted(reply.message, request.messages)
                 if output and len(output.sent) == keep:  # The model did not stream.
                     output.text(reply.text)

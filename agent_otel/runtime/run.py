@@ -79,7 +79,7 @@ class Run:
         self.prompt = prompt
         self.channel = channel
         self.id = str(options.get("invocation_id") or new_id())
-        self.deps = options.get("deps")
+        self.deps: Any = options.get("deps")
         self._only_model = only_model
 
         self._outer = current.get()
@@ -114,7 +114,7 @@ class Run:
         self._channels: tuple[Channel, ...] = (self.channel,) if self.channel else ()
         self.conversation_id: str | None = options.get("conversation_id")
         self._attributes: Mapping[str, Any] = options.get("attributes") or {}
-        self._redact: Redact | None = own.redact
+        self.redact: Redact | None = own.redact
         self._tracers: TracerProvider | None = own.tracer_provider
         self._meters: MeterProvider | None = own.meter_provider
         asked = options.get("capture_content")
@@ -124,7 +124,7 @@ class Run:
             self._channels += parent._channels
             self.conversation_id = self.conversation_id or parent.conversation_id
             self._attributes = {**parent._attributes, **self._attributes}
-            self._redact = _both(own.redact, parent._redact)
+            self.redact = _both(own.redact, parent.redact)
             self._tracers = self._tracers or parent._tracers
             self._meters = self._meters or parent._meters
             if self.capture is None or parent.capture is False:
@@ -137,7 +137,7 @@ class Run:
             if self.conversation_id is not None:
                 common[names.CONVERSATION_ID] = spans.label(str(self.conversation_id))
             capture = environment_says_capture() if self.capture is None else self.capture
-            self.tracing = spans.Tracing(tracer, common, Content(self._redact) if capture else None)
+            self.tracing = spans.Tracing(tracer, common, Content(self.redact) if capture else None)
 
     @property
     def heard(self) -> bool:

@@ -56,9 +56,9 @@ def max_bytes() -> int:
 class Content:
     """Writes content into a span's attributes: redacted, capped, and still valid JSON."""
 
-    def __init__(self, redact: Redact | None) -> None:
+    def __init__(self, redact: Redact | None, limit: int | None = None) -> None:
         self._redact = redact or default_redact
-        self._limit = max_bytes()
+        self._limit = limit or max_bytes()
 
     def text(self, into: codec.Json, name: str, text: object) -> None:
         self._put(into, name, lambda: self._scrub(str(text)), lambda text: text.encode())

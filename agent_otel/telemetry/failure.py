@@ -6,7 +6,7 @@ import re
 import traceback
 
 from agent_otel import codec
-from agent_otel.errors import BudgetExceeded, ProviderError
+from agent_otel.errors import BudgetExceeded, ProviderError, ToolError
 from agent_otel.telemetry import attributes as names
 
 _IDENTIFIER = re.compile(r"[\w.:/@=+-]{1,128}", re.ASCII)
@@ -31,6 +31,8 @@ def error_type(error: BaseException) -> str:
             return code
         if error.status and error.status >= 300:
             return str(error.status)
+    if isinstance(error, ToolError) and (code := identifier(getattr(error, "error_type", None))):
+        return code  # An MCP server's.
     return class_name(error)
 
 

@@ -215,8 +215,7 @@ def _provider_error(span: Span) -> ProviderError | None:
 
 class _WholeContent(Content):
     def __init__(self, run: Run | None) -> None:
-        super().__init__(run._redact if run else None)
-        self._limit = sys.maxsize
+        super().__init__(run.redact if run else None, sys.maxsize)
 
 
 def _as_recorded(messages: tuple[Message, ...], run: Run | None) -> list[Message]:

@@ -33,7 +33,7 @@ class Tool:
     """A tool with a ready JSON Schema, whose `handler` gets checked arguments as keywords.
 
     `tool()` makes one from a typed function. `timeout` is in seconds. A `sequential` tool never
-    runs beside another call of the same reply. `agent_name` marks a sub-agent.
+    runs beside another call of the same reply.
     """
 
     name: str
@@ -43,7 +43,6 @@ class Tool:
     timeout: float | None = attrs.field(default=None, kw_only=True)
     needs_approval: bool | Callable[..., Any] = attrs.field(default=False, kw_only=True)
     sequential: bool = attrs.field(default=False, kw_only=True)
-    agent_name: str | None = attrs.field(default=None, kw_only=True)
     _typed: Signature | None = attrs.field(default=None, kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
