@@ -97,7 +97,7 @@ def shortfall(workload: Workload, body: bytes, turn: bytes, calls: int) -> str |
         return None
     if body.count(DESCRIPTION.encode()) != workload.tools:
         return "The request does not offer every tool."
-    if turn.count(RESULT.encode()) != calls or len(turn) < calls * workload.result_bytes:
+    if turn.count(RESULT.encode()) != calls * workload.result_lines:
         return "The request does not hold every tool result in full."
     return None
 

@@ -142,7 +142,7 @@ async def profile_runs(bench: Bench, profiles: list[cProfile.Profile], seconds: 
         profile.clear()
     with profiles[0]:
         found = await bench.sample(seconds)
-    print(f"{found['runs']} runs. Time in a poll, a lock or a queue is waiting, not CPU.")
+    print(f"{found['runs']} runs. Times are wall time, and waits are left out of the first list.")
 
 
 def time_command(arguments: list[str], folder: str) -> dict[str, float]:
@@ -180,7 +180,7 @@ def profile(name: str, url: str, folder: str, options: argparse.Namespace) -> No
     else:
         time_command(["-m", "cProfile", "-o", "profile", *case(url, Path(folder))], folder)
         stats = pstats.Stats(f"{folder}/profile")
-    stats.sort_stats("tottime").print_stats(25)
+    stats.sort_stats("tottime").print_stats("^(?!.*(select.epoll|_thread.lock|SimpleQueue))", 25)
     stats.sort_stats("cumulative").print_stats("agent_otel", 40)
 
 

@@ -15,6 +15,7 @@ INSTRUCTIONS = "You work in the back office."
 CANARY = "canary"
 PROMPT = f"Settle the {CANARY} account."
 RESULT = f"{CANARY}-result"
+RESULT_LINE = f'Order 41 is "paid": 1,250.00 EUR ({RESULT})\n'
 DESCRIPTION = "Look up the records"
 
 _TOPICS = ("invoice", "refund", "shipment", "customer", "contract", "ticket", "payment")
@@ -39,6 +40,10 @@ class Workload(NamedTuple):
     @property
     def calls(self) -> int:
         return (self.steps - 1) * self.parallel
+
+    @property
+    def result_lines(self) -> int:
+        return self.result_bytes // len(RESULT_LINE)
 
     @property
     def key(self) -> str:
@@ -82,8 +87,7 @@ class Tools:
 
     def __init__(self, workload: Workload, *, sync: bool = False) -> None:
         self._calls = itertools.count()  # Safe under threads, unlike `+= 1`.
-        line = 'Order 41: "paid", 12.50 EUR\n'
-        result = (RESULT + line * (workload.result_bytes // len(line)))[: workload.result_bytes]
+        result = RESULT_LINE * workload.result_lines
         self.functions = [self._make(n, result, sync) for n in range(workload.tools)]
 
     def take_count(self) -> int:
