@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -31,11 +31,11 @@ _MAX_MESSAGE = 2000
 _LINGER = 0.5  # Seconds to wait for the end of a body after its last event, to reuse the socket.
 
 _REQUEST_IDS = (
-    "x-request-id",
-    "request-id",
-    "x-amzn-requestid",
-    "apim-request-id",
-    "mistral-correlation-id",
+    b"x-request-id",
+    b"request-id",
+    b"x-amzn-requestid",
+    b"apim-request-id",
+    b"mistral-correlation-id",
 )
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -43,6 +43,7 @@ _NETWORK = (OSError, httpx.HTTPError, httpx.StreamError)
 _HTTPX_DEFAULT = httpx.Timeout(5.0)  # Too short for a model.
 _CONNECT_ONLY = httpx.Timeout(None, connect=urls.CONNECT_TIMEOUT)
 _parsed = functools.lru_cache(maxsize=256)(httpx.URL)
+_NO_STREAM = httpx.ByteStream(b"")
 _MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
 
 
@@ -72,6 +73,7 @@ class Endpoint:
         if self.url.login:
             self.headers["authorization"] = self.url.basic_auth
         if not model.http_client:
+            self.headers = {"user-agent": "agent-otel", "accept-encoding": "gzip", **self.headers}
             # Now, before any span starts, so that the import is not counted as the model's time.
             importlib.import_module("agent_otel.providers.transport")
         self.targets = [self.url.join(model.path(stream)) for stream in (False, True)]
@@ -124,31 +126,30 @@ class _Exchange:
         self._decoder = decoder
         self._loop = asyncio.get_running_loop()
         self._sent: Mapping[str, str] = endpoint.headers
-        self._response: httpx.Response | None = None
         self._status: int | None = None
         self._headers: Mapping[str, str] = {}
+        self._request_id: str | None = None
         self._streaming = False
         self._pieces: list[bytes] = []
 
     async def run(self, body: bytes) -> ModelResponse:
-        broken = None
+        broken = response = None
         try:
             async with asyncio.timeout(None) as timeout:
                 silence = _Silence(self._loop, timeout)
                 try:
-                    response = self._response = await self._open(body, silence)
-                    self._status, self._headers = response.status_code, response.headers
-                    chunks: Any = response.aiter_bytes()
-                    async with contextlib.aclosing(chunks):
-                        await self._receive(chunks, silence)
+                    response = await self._open(body, silence)
+                    await self._receive(response, silence)
                 finally:
                     silence.stop()
         except _NETWORK as error:
             broken = self._broken(error, timeout.expired())
         finally:
-            if self._response and not self._response.is_closed:
+            if response is not None:
                 with contextlib.suppress(*_NETWORK):
-                    await self._response.aclose()
+                    await response.aclose()
+                # It points back at the response, a cycle that would keep the request's body alive.
+                response.stream = _NO_STREAM
         if self._status is not None and self._status >= 300:
             raise self._refusal()
         try:
@@ -159,7 +160,7 @@ class _Exchange:
             # Nothing whole came before the break, so the break is the failure.
             self._status = None
             raise broken from None
-        return attrs.evolve(reply, raw=Raw(self._status or 200, self._headers, self._request_id()))
+        return attrs.evolve(reply, raw=Raw(self._status or 200, self._headers, self._request_id))
 
     # The request.
 
@@ -191,7 +192,14 @@ class _Exchange:
 
     # The response.
 
-    async def _receive(self, chunks: AsyncIterator[bytes], silence: _Silence) -> None:
+    async def _receive(self, response: httpx.Response, silence: _Silence) -> None:
+        self._status, self._headers = response.status_code, response.headers
+        named = {name.lower(): value for name, value in response.headers.raw}
+        if request_id := next(filter(None, map(named.get, _REQUEST_IDS)), None):
+            self._request_id = request_id.decode(errors="replace")
+        # Most bodies need no decoding, which costs as much as reading a delta does.
+        plain = b"content-encoding" not in named and not response.is_stream_consumed
+        chunks: Any = response.stream if plain else response.aiter_bytes()
         now, pieces = self._loop.time, self._pieces
         refused = (self._status or 0) >= 300
         decoder = None if refused else self._decoder
@@ -244,9 +252,6 @@ class _Exchange:
             return codec.decode(data)
         return data.decode(errors="replace")
 
-    def _request_id(self) -> str | None:
-        return next(filter(None, map(self._headers.get, _REQUEST_IDS)), None)
-
     # Failures.
 
     def _refusal(self) -> ProviderError:
@@ -279,7 +284,7 @@ class _Exchange:
         with contextlib.suppress(RecursionError):
             body = codec.map_strings(error.body, redact)
         in_body = body.get("request_id") if isinstance(body, dict) else None
-        request_id = self._request_id() or (in_body if isinstance(in_body, str) else None)
+        request_id = self._request_id or (in_body if isinstance(in_body, str) else None)
         billed = error.billed
         with contextlib.suppress(*_MISSHAPEN):
             billed = billed or (self._decoder.usage() if self._decoder else None)

@@ -14,6 +14,7 @@ from typing import Any
 import aiohttp
 import httpx
 from aiohttp.connector import Connection
+from multidict import CIMultiDict
 from yarl import URL
 
 from agent_otel.errors import ConfigurationError
@@ -37,9 +38,15 @@ class Client(httpx.AsyncClient):
         self._cookies = _NoCookies()
 
     def build_request(self, method: str, url: httpx.URL | str, **parts: Any) -> httpx.Request:
-        del parts["timeout"]
-        request = httpx.Request(method, url, **parts)
-        request.extensions["timeout"] = {}
+        # aiohttp adds Host and Content-Length, and keeps the time.
+        body, extensions = (
+            httpx.ByteStream(parts["content"]),
+            {"timeout": {}, **parts["extensions"]},
+        )
+        request = httpx.Request(
+            method, url, headers=parts["headers"], stream=body, extensions=extensions
+        )
+        request.read()
         return request
 
 
@@ -53,7 +60,6 @@ class Pool(httpx.AsyncBaseTransport):
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=2**16,
             auto_decompress=False,
-            headers={"user-agent": "agent-otel", "accept-encoding": "gzip"},
             timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT),
         )
 
@@ -65,7 +71,7 @@ class Pool(httpx.AsyncBaseTransport):
             response = await self._session.request(
                 request.method,
                 _url(url),
-                headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+                headers=CIMultiDict([(k.decode(), v.decode()) for k, v in request.headers.raw]),
                 data=body if len(body) <= _LARGE_BODY else io.BytesIO(body),
                 allow_redirects=False,
                 proxy=_proxy_url(proxy) if proxy else None,
