@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from agent_otel.testing.fakes.provider import FakeProvider
     from agent_otel.testing.recording import capture
+    from agent_otel.testing.replay import Replay
     from agent_otel.testing.script import ScriptError, call, reasoning, reply, search
     from agent_otel.testing.scripted import ScriptedModel
     from agent_otel.testing.switches import block_requests, swap_model
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FakeProvider",
+    "Replay",
     "ScriptError",
     "ScriptedModel",
     "Traces",
@@ -29,6 +31,7 @@ __all__ = [
 
 _MODULES = {
     "FakeProvider": "fakes.provider",
+    "Replay": "replay",
     "ScriptError": "script",
     "ScriptedModel": "scripted",
     "Traces": "traces",

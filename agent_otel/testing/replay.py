@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from agent_otel import codec
-from agent_otel.errors import ConfigurationError, ProviderError
+from agent_otel.errors import ConfigurationError
 from agent_otel.messages import (
     Attachment,
     HostedCall,
     Message,
+    Prompt,
     Reasoning,
     Text,
     ToolCall,
@@ -26,32 +27,16 @@ from agent_otel.results import ModelResponse
 from agent_otel.runtime.run import Run, current
 from agent_otel.telemetry import attributes as names
 from agent_otel.telemetry.content import Content
-from agent_otel.telemetry.trace_files import Span, read_traces
+from agent_otel.telemetry.trace_files import read_traces
 from agent_otel.testing.replay_reader import (
     Recording,
     Turn,
     choose_run,
     read_messages,
     read_runs,
-    whole_number,
 )
 from agent_otel.testing.script import ScriptError
 from agent_otel.testing.scripted import ScriptedModel
-
-
-def from_trace(
-    path: str | os.PathLike[str], *, run: str | None = None, strict: bool = True
-) -> Replay:
-    """The model of the run in `path`, and of its sub-agents.
-
-    `run` chooses among several runs, by invocation id, trace id or agent name.
-    With `strict=False`, the answers are played in order whatever the run sends.
-    """
-    traces = read_traces(path)
-    try:
-        return Replay(read_runs(choose_run(traces, run), strict), strict)
-    except ValueError as error:
-        raise ConfigurationError(f"Cannot replay {os.fspath(path)}: {error}") from None
 
 
 class Replay(ScriptedModel):
@@ -60,15 +45,22 @@ class Replay(ScriptedModel):
     `prompt` and `history` are what the recorded run began with.
     """
 
-    def __init__(self, recordings: list[Recording], strict: bool) -> None:
-        self._recordings = recordings
+    def __init__(self, path: str | os.PathLike[str], run: str | None, strict: bool) -> None:
+        traces = read_traces(path)
+        try:
+            self._recordings = read_runs(choose_run(traces, run), strict)
+        except ValueError as error:
+            raise ConfigurationError(f"Cannot replay {os.fspath(path)}: {error}") from None
         self._strict = strict
         self._playing: dict[Run | None, Recording] = {}
+        self._departures: list[ScriptError] = []
         self._lock = threading.Lock()
-        first = next(turn for recording in recordings for turn in recording.turns)
+        first = next(turn for recording in self._recordings for turn in recording.turns)
         self.history = list(first.sent or ())
-        asked = self.history and self.history[-1].role == "user"
-        self.prompt = self.history.pop().text if asked else None
+        self.prompt: Prompt | None = None
+        if self.history and self.history[-1].role == "user":
+            parts: list[Any] = [p.text if type(p) is Text else p for p in self.history.pop().parts]
+            self.prompt = parts[0] if [*map(type, parts)] == [str] else parts
         provider, model = map(first.span.text, (names.PROVIDER, names.REQUEST_MODEL))
         super().__init__(self._answer, provider=provider, model=model)
 
@@ -95,7 +87,9 @@ class Replay(ScriptedModel):
         return sum(len(recording.unplayed) for recording in self._recordings)
 
     def assert_finished(self) -> None:
-        """Fail if the run ended before the recording did."""
+        """Fail if the run ended before the recording did, or departed and the error was caught."""
+        for departure in self._departures:
+            raise departure
         for recording in self._recordings:
             for turn in recording.unplayed:
                 raise _departure(recording.place(turn.step), "the run never got there.")
@@ -138,7 +132,13 @@ class Replay(ScriptedModel):
             return self._playing[run]
 
     async def _answer(self, request: ModelRequest) -> ModelResponse:
-        run = _current_run()
+        try:
+            return await self._play(request, _current_run())
+        except ScriptError as departure:
+            self._departures.append(departure)
+            raise
+
+    async def _play(self, request: ModelRequest, run: Run | None) -> ModelResponse:
         recording = self._claim(run, request)
         turn = recording.turns[recording.played] if recording.turns[recording.played :] else None
         if turn and self._strict:
@@ -154,7 +154,8 @@ class Replay(ScriptedModel):
             place = recording.place(run.step_number if run else recording.played)
             ending = recording.span.text(names.ERROR_TYPE) or recording.span.text(names.STOP_REASON)
             raise _departure(place, f"the recorded run had ended ({ending}) before this step.")
-        if error := _provider_error(turn.span):
+        if error := turn.failure():
+            recording.failed_again = True  # The turn stays, for the retries.
             raise error
         ending = turn.span.text(names.ERROR_TYPE) or "a stream that was left"
         raise _departure(recording.place(turn.step), f"the recorded call ended in {ending}.")
@@ -197,31 +198,10 @@ def _departure(place: str, how: str) -> ScriptError:
     return ScriptError(f"The run departs from the recording at {place}: {how}")
 
 
-def _provider_error(span: Span) -> ProviderError | None:
-    status, code = whole_number(span, names.HTTP_STATUS), span.text(names.ERROR_CODE) or None
-    if not (status or code or span.text(names.ERROR_TYPE) == "ProviderError"):
-        return None
-    return ProviderError(
-        "The call failed, as it did in the recording.",
-        status=status,
-        code=code,
-        request_id=span.text(names.REQUEST_ID) or None,
-        headers={"retry-after": "0"},  # A test should not sit through the backoff.
-    )
-
-
-# Comparing messages.
-
-
-class _WholeContent(Content):
-    def __init__(self, run: Run | None) -> None:
-        super().__init__(run.redact if run else None, sys.maxsize)
-
-
 def _as_recorded(messages: tuple[Message, ...], run: Run | None) -> list[Message]:
     """What would be left of `messages` after a trip through a trace, redaction included."""
     attributes: codec.Json = {}
-    _WholeContent(run).messages(attributes, "", messages)
+    Content(run.redact if run else None, sys.maxsize).messages(attributes, "", messages)
     return read_messages(codec.decode(attributes.get("", "[]")))
 
 
@@ -252,7 +232,7 @@ def _described(messages: list[Message]) -> Iterator[Any]:
                 case ToolCall(_, name, arguments) | HostedCall(_, name, arguments):
                     yield f"the call of {name}", codec.encode(arguments).decode()
                 case Attachment(media_type, data, url):
-                    yield "an attachment", f"{media_type} {url or (data or b'').decode()}"
+                    yield "an attachment", f"{media_type} {url or f'of {len(data or ())} bytes'}"
 
 
 def _excerpt(text: str, around: int) -> str:

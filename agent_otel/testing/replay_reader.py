@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from agent_otel import codec
+from agent_otel.errors import ProviderError
 from agent_otel.messages import (
     Attachment,
     HostedCall,
@@ -20,7 +21,7 @@ from agent_otel.messages import (
 )
 from agent_otel.results import ModelResponse, Usage
 from agent_otel.telemetry import attributes as names
-from agent_otel.telemetry.trace_files import Span, Trace
+from agent_otel.telemetry.trace_files import MAX_FILE_BYTES, Span, Trace
 
 
 @attrs.frozen
@@ -31,6 +32,19 @@ class Turn:
     step: int
     sent: list[Message] | None
     answer: ModelResponse | None
+
+    def failure(self) -> ProviderError | None:
+        span = self.span
+        status, code = _whole_number(span, names.HTTP_STATUS), span.text(names.ERROR_CODE) or None
+        if not (status or code or span.text(names.ERROR_TYPE) == "ProviderError"):
+            return None
+        return ProviderError(
+            "The call failed, as it did in the recording.",
+            status=status,
+            code=code,
+            request_id=span.text(names.REQUEST_ID) or None,
+            headers={"retry-after": "0"},  # A test should not sit through the backoff.
+        )
 
 
 @attrs.define(eq=False)
@@ -43,6 +57,7 @@ class Recording:
     children: list[Recording] = attrs.Factory(list)
     played: int = 0
     claimed: bool = False
+    failed_again: bool = False
     seen: tuple[Message, ...] = ()
 
     @property
@@ -64,7 +79,7 @@ class Recording:
     def unplayed(self) -> list[Turn]:
         """How far a cancelled sub-agent gets is a matter of timing, so it owes nothing."""
         owed = [] if self.parent and self.cancelled else self.turns[self.played :]
-        return [turn for turn in owed if turn.answer]
+        return [turn for turn in owed if turn.answer or (turn.failure() and not self.failed_again)]
 
     def place(self, step: int) -> str:
         caller = f" (called by {self.parent.name})" if self.parent else ""
@@ -119,7 +134,9 @@ def read_runs(top: Span, strict: bool) -> list[Recording]:
             chats[owner] += [span] if names.INVOCATION_ID in span.attributes else []
         waiting += [(child, owner) for child in reversed(span.children)]
     for recording, spans in chats.items():
-        steps = {whole_number(span, names.STEP_NUMBER) for span in recording.span.children} - {None}
+        steps = {_whole_number(span, names.STEP_NUMBER) for span in recording.span.children} - {
+            None
+        }
         if lost := set(range(len(steps))) - steps:
             raise ValueError(f"{recording.place(min(lost))} is missing. Download the whole trace.")
         for span in spans:
@@ -135,13 +152,13 @@ def _answered(chat: Span) -> bool:
     return not chat.failed and chat.strings(names.FINISH_REASONS) != ["interrupted"]
 
 
-def whole_number(span: Span, key: str) -> int | None:
+def _whole_number(span: Span, key: str) -> int | None:
     number = span.number(key)
     return None if number is None else int(number)
 
 
 def _turn(recording: Recording, chat: Span, strict: bool) -> Turn:
-    step = whole_number(chat.parent, names.STEP_NUMBER) if chat.parent else None
+    step = _whole_number(chat.parent, names.STEP_NUMBER) if chat.parent else None
     step = len(recording.turns) if step is None else step
     place = recording.place(step)
     output = _content(chat, names.OUTPUT_MESSAGES, place)
@@ -168,7 +185,7 @@ def _turn(recording: Recording, chat: Span, strict: bool) -> Turn:
     parts: Any = [part for message in output for part in message.parts]
     answer = ModelResponse(
         Message("assistant", parts),
-        Usage(*[whole_number(chat, key) for key in usage]),
+        Usage(*[_whole_number(chat, key) for key in usage]),
         next(iter(chat.strings(names.FINISH_REASONS)), "stop"),
         chat.text(names.RESPONSE_ID) or None,
         chat.text(names.RESPONSE_MODEL) or None,
@@ -227,6 +244,7 @@ def _part(part: codec.Json, called: dict[str, str]) -> Part:
             )
         case "uri":
             return Attachment(part["mime_type"], url=part["uri"])
-        case "blob":  # A trace keeps a placeholder with the size, not the bytes.
-            return Attachment(part["mime_type"], part["content"].encode())
+        case "blob":  # A trace keeps only the size, so zeros stand in for the bytes.
+            size = int(part["content"].removeprefix("<").removesuffix(" bytes>"))
+            return Attachment(part["mime_type"], bytes(min(size, MAX_FILE_BYTES)))
     raise ValueError(kind)

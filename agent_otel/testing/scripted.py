@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -25,6 +24,9 @@ from agent_otel.messages import (
 from agent_otel.model import Deltas, ModelRequest, Price
 from agent_otel.results import ModelResponse, Usage
 from agent_otel.testing.script import Entries, Reply, Script, Search, pieces, size, tokens
+
+if TYPE_CHECKING:
+    from agent_otel.testing.replay import Replay
 
 _ids = itertools.count(1)
 
@@ -56,12 +58,18 @@ class ScriptedModel:
     def __repr__(self) -> str:
         return f"ScriptedModel({self.model!r})"
 
-    @classmethod
-    def from_trace(cls, path: str | os.PathLike[str], **options: Any) -> ScriptedModel:
-        """The model's side of a run, from an exported trace that has content."""
-        replay = importlib.import_module("agent_otel.testing.replay")
-        model: ScriptedModel = replay.from_trace(path, **options)
-        return model
+    @staticmethod
+    def from_trace(
+        path: str | os.PathLike[str], *, run: str | None = None, strict: bool = True
+    ) -> Replay:
+        """The model's side of a run and its sub-agents, from an exported trace that has content.
+
+        `run` chooses among several runs, by invocation id, trace id or agent name.
+        With `strict=False`, the answers are played in order whatever the run sends.
+        """
+        from agent_otel.testing.replay import Replay
+
+        return Replay(path, run, strict)
 
     @property
     def remaining(self) -> int:

@@ -1,6 +1,7 @@
 """A recorded run plays again offline, and a run that departs from it says where."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -299,3 +300,59 @@ def test_a_trace_with_lost_spans_says_so(refunded):
         ScriptedModel.from_trace(path)
     with pytest.raises(ConfigurationError, match="no invoke_agent span"):
         ScriptedModel.from_trace(refunded.save(lambda span: span.parent))
+
+
+async def test_a_run_that_ends_before_the_recorded_failure_is_not_finished(recorder):
+    model = ScriptedModel([call("refund", order=1), ProviderError(status=400)])
+    with pytest.raises(ProviderError):
+        await support(model, **recorder.on).run("go")
+    early, whole = recorder.replay(), recorder.replay()
+    await support(early, [tool(refund, needs_approval=True)]).run("go")
+    with pytest.raises(ScriptError, match="step 1 of support: the run never got there"):
+        early.assert_finished()
+    with pytest.raises(ProviderError):
+        await support(whole).run("go")
+    whole.assert_finished()
+
+
+async def test_a_departure_that_the_application_catches_is_not_lost(refunded):
+    replay = refunded.replay()
+
+    async def checked(order: int) -> str:
+        with contextlib.suppress(Exception):
+            await Agent(replay, name="checker").run("Is this right?")
+        return refund(order)
+
+    await support(replay, [tool(checked, name="refund")]).run(replay.prompt)
+    with pytest.raises(ScriptError, match="the start of checker"):
+        replay.assert_finished()
+
+
+async def test_a_prompt_and_a_history_with_attachments_can_be_passed_back(recorder):
+    history = [Message.user(["See", Attachment("image/png", b"x" * 500)]), Message.assistant("Hm")]
+    prompt = ["And", "this", Attachment("image/png", url="https://example.com/a.png")]
+    await support(ScriptedModel(["Same."]), **recorder.on).run(prompt, history=history)
+    replay = recorder.replay()
+    assert replay.prompt == prompt
+    assert (await support(replay).run(replay.prompt, history=replay.history)).text == "Same."
+
+
+async def test_a_repaired_typed_answer_comes_back(recorder):
+    typed = {"output_type": list[int]}
+    script = ScriptedModel(["no JSON", '{"value": [1]}'])
+    original = await support(script, **typed, **recorder.on).run("go")
+    replay = recorder.replay()
+    assert (await support(replay, **typed).run("go")).output == original.output == [1]
+    replay.assert_finished()
+
+
+async def test_a_paused_run_and_its_resumption_each_replay(recorder):
+    tools = [tool(refund, needs_approval=True)]
+    agent = support(ScriptedModel([call("refund", order=1), "Done."]), tools, **recorder.on)
+    paused = await agent.run("go")
+    decisions = {paused.pending_approvals[0].id: True}
+    resumed = await agent.run(history=paused.messages, decisions=decisions)
+    first, second = (recorder.replay(run=run.invocation_id) for run in (paused, resumed))
+    again = await support(first, tools).run("go")
+    result = await support(second, tools).run(history=again.messages, decisions=decisions)
+    assert facts(result) == facts(resumed)
