@@ -21,6 +21,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision, Sampler, Sampl
 
 from agent_otel import hooks
 from agent_otel.runtime import breaker, listeners
+from agent_otel.testing.switches import variable
 from agent_otel.testing.traces import Traces
 
 _lock = threading.Lock()
@@ -35,8 +36,9 @@ def capture() -> Iterator[Traces]:
     It then raises `AssertionError` if a span is still open or a listener raised.
     """
     __tracebackhide__ = True
-    traces = Traces()
-    with _lock:
+    # Test suites often turn the SDK off, which a provider learns as it is made.
+    with _lock, variable("OTEL_SDK_DISABLED", "false"):
+        traces = Traces()
         if not _open:
             _install()
         _open.append(traces)
@@ -54,17 +56,18 @@ def capture() -> Iterator[Traces]:
 
 
 def _install() -> None:
-    provider = _own_provider()
+    provider = sdk.TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
     fallback = provider.get_tracer("agent_otel.testing")
     start_span = sdk.Tracer.start_span
 
     def tapped(tracer: sdk.Tracer, *args: Any, **options: Any) -> trace.Span:
-        twin: Any = copy.copy(tracer)
-        twin.sampler = twin.span_processor = _Tap(tracer, tuple(_open))
+        twin, tap = copy.copy(tracer), _Tap(tracer, tuple(_open))
+        twin.sampler, twin.span_processor = tap, tap.processors
         return start_span(twin, *args, **options)
 
     def recording(given: trace.TracerProvider) -> trace.TracerProvider:
-        return given if isinstance(given, sdk.TracerProvider) and not given._disabled else provider
+        works = isinstance(given.get_tracer("agent_otel"), sdk.Tracer)
+        return given if works and isinstance(given, sdk.TracerProvider) else provider
 
     def listener_failed(error: Exception) -> None:
         for traces in tuple(_open):
@@ -88,43 +91,32 @@ def _replace(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-@functools.cache
-def _own_provider() -> sdk.TracerProvider:
-    provider = sdk.TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
-    provider._disabled = False  # Test suites often set OTEL_SDK_DISABLED.
-    return provider
-
-
 class _Tap(Sampler, sdk.SpanProcessor):
     """Records one span whatever its tracer's sampler says, and passes it on if that agreed."""
 
     def __init__(self, tracer: sdk.Tracer, captures: Sequence[Traces]) -> None:
-        self._sampler = tracer.sampler
-        self._processor: sdk.SpanProcessor = tracer.span_processor
+        self._tracer = tracer
         self._captures = captures
+        self.processors = sdk.SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
+        self.processors.add_span_processor(self)
 
     def get_description(self) -> str:
-        return self._sampler.get_description()
+        return self._tracer.sampler.get_description()
 
     def should_sample(self, *args: Any, **options: Any) -> SamplingResult:
-        result = self._sampler.should_sample(*args, **options)
-        if result.decision is not Decision.DROP:
-            return result
-        self._processor = sdk.SpanProcessor()
-        return SamplingResult(Decision.RECORD_ONLY, trace_state=result.trace_state)
+        result = self._tracer.sampler.should_sample(*args, **options)
+        if result.decision is Decision.DROP:
+            return SamplingResult(Decision.RECORD_ONLY, trace_state=result.trace_state)
+        self.processors.add_span_processor(self._tracer.span_processor)
+        return result
 
     def on_start(self, span: sdk.Span, parent_context: Any = None) -> None:
         for traces in self._captures:
             traces._on_start(span)
-        self._processor.on_start(span, parent_context=parent_context)
-
-    def _on_ending(self, span: sdk.Span) -> None:
-        self._processor._on_ending(span)
 
     def on_end(self, span: sdk.ReadableSpan) -> None:
         for traces in self._captures:
             traces._on_end(span)
-        self._processor.on_end(span)
 
 
 class _Each:

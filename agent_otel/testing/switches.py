@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 fake_urls: set[str] = set()
 
-_swaps: list[tuple[str | None, tuple[Model, ...]]] = []
+_swaps: dict[object, tuple[str | None, Any]] = {}
 
 
 @contextlib.contextmanager
@@ -32,18 +33,19 @@ def swap_model(
     chain = tuple(model) if isinstance(model, (list, tuple)) else (model,)
     if not chain or not all(hasattr(link, "complete") for link in chain):
         raise ConfigurationError("swap_model takes a model object, such as ScriptedModel([...]).")
-    swap: Any = (agent if agent is None or isinstance(agent, str) else agent.name, chain)
-    previous, hooks.models = hooks.models, _swapped
-    _swaps.append(swap)
+    key = object()
+    _swaps[key] = agent if agent is None or isinstance(agent, str) else agent.name, chain
+    hooks.models = _swapped
     try:
         yield
     finally:
-        _swaps.remove(swap)
-        hooks.models = _swapped if _swaps else previous
+        del _swaps[key]
+        if not _swaps:
+            hooks.models = None
 
 
 def _swapped(plan: Plan) -> Sequence[Model] | None:
-    chains = dict(_swaps)
+    chains = dict(_swaps.values())
     return chains.get(plan.name) or chains.get(None)
 
 
@@ -58,7 +60,8 @@ def block_requests() -> Iterator[None]:
 
 
 def _refuse(model: Model) -> None:
-    transport = getattr(getattr(model, "http_client", None), "_transport", None)
+    client = getattr(model, "http_client", None)
+    transport = getattr(client() if callable(client) else client, "_transport", None)
     origin = "/".join(getattr(model, "base_url", "").split("/")[:3])
     if isinstance(transport, httpx.MockTransport) or origin in fake_urls:
         return
@@ -66,3 +69,16 @@ def _refuse(model: Model) -> None:
         f"block_requests() stopped a real request to {model.provider}:{model.model}. "
         "Give the agent a ScriptedModel, or use swap_model()."
     )
+
+
+@contextlib.contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """Set one environment variable. `mock.patch.dict` would empty them all for an instant."""
+    previous, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous

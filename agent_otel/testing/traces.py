@@ -36,7 +36,6 @@ class Traces:
         self._exporter = InMemorySpanExporter()
         self._reader = InMemoryMetricReader()
         self._meters = MeterProvider([self._reader], shutdown_on_exit=False)
-        self._meters._disabled = False  # Test suites often set OTEL_SDK_DISABLED.
         self._changed = threading.Condition()
         self._ticks = itertools.count()
         self._started: dict[tuple[int, int], tuple[int, ReadableSpan]] = {}
@@ -90,8 +89,8 @@ class Traces:
         return spans[0]
 
     def tool_calls(self, name: str) -> list[Mapping[str, Any]]:
-        """The arguments of each call of a tool, whether or not content is captured."""
-        calls = [event for event in self.events if isinstance(event, InvokingTool)]
+        """The arguments of each call of a tool that the agent has, captured as content or not."""
+        calls = [event for event in self.events if isinstance(event, InvokingTool) and event.tool]
         return [event.arguments for event in calls if tree.name_fits(name, event.tool_name)]
 
     def tree(self) -> str:

@@ -226,3 +226,10 @@ async def test_assert_parent_follows_a_link_across_a_queue(traces):
     await Agent(ScriptedModel(["ok"]), name="worker").run("Go", origin=queue[0])
     assert traces.one("invoke_agent worker").parent is None
     traces.assert_parent("invoke_agent worker", "execute_tool enqueue")
+
+
+async def test_a_tool_that_the_agent_lacks_was_not_called(traces):
+    await Agent(ScriptedModel([call("refund", order=41), "Done."]), name="support").run("Go")
+    traces.assert_tool_not_called("refund")
+    with pytest.raises(AssertionError, match="never called"):
+        traces.assert_tool_called("refund", order=41)

@@ -1,5 +1,6 @@
 """capture() sees every run, whatever the application has done about providers."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,7 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
@@ -33,6 +34,24 @@ def test_a_capture_sees_only_its_own_block():
     assert first.tree() == second.tree() == TREE
     assert len(first.events) == len(second.events) == 4
     assert first.metrics.keys() == second.metrics.keys() != set()
+
+
+def test_a_capture_leaves_opentelemetry_as_it_found_it():
+    def state():
+        return Tracer.start_span, trace.NoOpTracer.start_span, dict(os.environ)
+
+    before = state()
+    with pytest.raises(KeyError), capture():
+        raise KeyError
+    assert state() == before
+
+
+def test_one_captures_span_limits_do_not_reach_the_next(monkeypatch):
+    for limit in (3, 5):
+        monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", str(limit))
+        with capture() as traces:
+            tracer.start_span("own", attributes={"text": "0123456789"}).end()
+        assert len(traces.one("own").attributes["text"]) == limit
 
 
 def test_captures_nest_and_may_end_in_any_order():

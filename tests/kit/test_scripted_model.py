@@ -189,3 +189,18 @@ async def test_block_requests_stops_real_requests_but_not_fakes():
             assert (await agent(direct).run("Go")).text == "in process"
             assert (await agent(fake.model()).run("Go")).text == "on a socket"
         assert (await agent(other).run("Go")).text == "unblocked"
+
+
+def test_leaving_a_repeated_swap_restores_the_one_just_outside_it():
+    a, b = ScriptedModel(["a"]), ScriptedModel(["b"])
+    with swap_model(a), swap_model(b):
+        with swap_model(a):
+            pass
+        assert agent(a).run_sync("Go").text == "b"
+
+
+async def test_block_requests_lets_a_function_make_the_mock_client():
+    fake = FakeProvider("openai", ["mocked"])
+    with block_requests():
+        model = fake.model(http_client=lambda: fake.http_client)
+        assert (await agent(model).run("Go")).text == "mocked"
