@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import attrs
 from opentelemetry.sdk.resources import Resource
@@ -24,7 +22,7 @@ from agent_otel.cli import terminal
 from agent_otel.cli.back_office import BackOffice
 from agent_otel.errors import AgentError, ConfigurationError, ProviderError
 from agent_otel.model import Model
-from agent_otel.telemetry import cost, otlp
+from agent_otel.telemetry import otlp
 from agent_otel.telemetry.trace_files import Trace, parse_traces, to_otlp_json
 from agent_otel.testing import FakeProvider, call, search
 
@@ -79,9 +77,6 @@ def run(model: str | None, content: bool) -> Outcome:
     provider, spans = _tracer_provider(exporting), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(spans))
     answer = failure = None
-    # Both load at first need, which would make the first call look slow.
-    importlib.import_module("agent_otel.providers.transport")
-    cost.has_price("openai", "gpt-5.4", None)
     with _scripted() if model is None else contextlib.nullcontext(([model], model)) as models:
         try:
             agent = support_agent(models[0], models[1], provider)
@@ -157,10 +152,7 @@ def _scripted() -> Iterator[tuple[list[Model], Model]]:
         def serve(format: str, name: str, script: list[Any]) -> Model:
             fake = FakeProvider(format, script)
             servers.enter_context(fake.serve())
-            model = fake.model(name)  # It has a made-up key, so no real one is read.
-            with mock.patch.dict(os.environ, no_proxy="*"):
-                _ = model.endpoint  # The proxy is chosen here, once.
-            return model
+            return fake.model(name)  # It has a made-up key, so no real one is read.
 
         yield (
             [serve("openai", "gpt-5.4", first), serve("anthropic", "claude-sonnet-4-6", second)],

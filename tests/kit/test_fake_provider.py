@@ -154,3 +154,10 @@ async def test_serving_ends_even_with_a_request_hanging():
 def test_an_unknown_format_names_the_known_ones():
     with pytest.raises(ConfigurationError, match="'anthropic'"):
         FakeProvider("claude", [])
+
+
+async def test_a_served_fake_is_reached_without_the_environments_proxy(monkeypatch):
+    fake, proxy = FakeProvider("chat", ["direct"]), FakeProvider("chat", ["proxied"])
+    with fake.serve(), proxy.serve() as url:
+        monkeypatch.setenv("http_proxy", url)
+        assert (await Agent(fake.model(), name="a").run("Go")).text == "direct"

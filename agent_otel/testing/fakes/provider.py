@@ -64,7 +64,11 @@ class FakeProvider:
         if self._url is None:  # Nothing is sent, so the model may act as it does at its vendor's.
             url = model_class.default_url or "http://fake.invalid"
             wiring |= {"base_url": url, "http_client": self.http_client}
-        return model_class(name or kind.default_model, **wiring | options)
+        model = model_class(name or kind.default_model, **wiring | options)
+        if self._url is not None:  # No proxy could reach this port. The choice is made once.
+            with switches.variable("no_proxy", "*"):
+                _ = model.endpoint
+        return model
 
     @contextlib.contextmanager
     def serve(self) -> Iterator[str]:
