@@ -310,7 +310,8 @@ def _documents(text: str) -> list[_Document]:
 
 
 def _json_values(text: str) -> Iterator[Any]:
-    decode, visible, end = json.JSONDecoder().raw_decode, re.compile(r"\S"), 0
+    # Files that were joined each bring their byte order mark.
+    decode, visible, end = json.JSONDecoder().raw_decode, re.compile(r"[^\s\ufeff]"), 0
     while first := visible.search(text, end):
         try:
             value, end = decode(text, first.start())

@@ -83,6 +83,7 @@ FORMS = {
     "indented": json.dumps(OTLP, indent=2).replace("\n", "\r\n"),
     "json lines": "\n".join(LINES),
     "bom, crlf and blank lines": "\ufeff\r\n" + "\r\n \r\n".join(LINES) + "\r\n\r\n",
+    "joined files, each with a bom": "".join(f"\ufeff{line}\r\n" for line in LINES),
     "powershell's utf-16": TEXT.encode("utf-16"),
     "sent twice": f"{TEXT}\n{TEXT}",
     "array": [document(CHILD), document(ROOT)],
