@@ -66,8 +66,8 @@ def _install() -> None:
         return start_span(twin, *args, **options)
 
     def recording(given: trace.TracerProvider) -> trace.TracerProvider:
-        works = isinstance(given.get_tracer("agent_otel"), sdk.Tracer)
-        return given if works and isinstance(given, sdk.TracerProvider) else provider
+        tracer = isinstance(given, sdk.TracerProvider) and given.get_tracer("agent_otel")
+        return given if isinstance(tracer, sdk.Tracer) else provider
 
     def listener_failed(error: Exception) -> None:
         for traces in tuple(_open):
