@@ -106,7 +106,8 @@ class _Tap(Sampler, sdk.SpanProcessor):
     def should_sample(self, *args: Any, **options: Any) -> SamplingResult:
         result = self._tracer.sampler.should_sample(*args, **options)
         if result.decision is Decision.DROP:
-            return SamplingResult(Decision.RECORD_ONLY, trace_state=result.trace_state)
+            kept = ALWAYS_ON.should_sample(*args, **options)
+            return SamplingResult(Decision.RECORD_ONLY, kept.attributes, result.trace_state)
         self.processors.add_span_processor(self._tracer.span_processor)
         return result
 
