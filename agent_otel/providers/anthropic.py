@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import os
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import msgspec
@@ -28,15 +27,21 @@ from agent_otel.messages import (
 )
 from agent_otel.model import Deltas, ModelRequest, Toolset
 from agent_otel.providers import claude
-from agent_otel.providers.base import HTTPModel, StreamDecoder, incomplete_stream, tool_call
+from agent_otel.providers.base import (
+    HTTPModel,
+    HTTPOptions,
+    StreamDecoder,
+    incomplete_stream,
+    instructions,
+    merge,
+    tool_call,
+)
 from agent_otel.providers.failures import error_from
 from agent_otel.providers.history import disown_abandoned
 from agent_otel.results import ModelResponse, Usage
-from agent_otel.tools.output import OutputSchema
 from agent_otel.tools.tool import Tool
 
-_BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+_CHOICES = {"none": "none", "required": "any"}
 _FINISH_REASONS = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -57,38 +62,39 @@ class Anthropic(HTTPModel):
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     url_variables = ("ANTHROPIC_BASE_URL",)
     default_url = "https://api.anthropic.com"
-    supports_tool_search = defers_tools = True
+    supports_tool_search = defers_tools = files_in_results = True
 
     def __init__(
-        self, model: str, *, version: str = "2023-06-01", tool_search: bool = True, **common: Any
+        self,
+        model: str,
+        *,
+        version: str = "2023-06-01",
+        tool_search: bool = True,
+        **common: Unpack[HTTPOptions],
     ) -> None:
         super().__init__(model, **common)
         self.version = self._headers.get("anthropic-version", version)
         self.supports_tool_search = self.defers_tools = tool_search
         self._generation = claude.Generation(model)
-        # Kept apart from the other options, since some requests must go without it.
-        self._thinking = self.options.pop("thinking") if self.options.get("thinking") else None
+        if self.options.get("thinking"):  # Some requests must go without it.
+            self._body_options = merge(self.options, {"thinking": None})
 
     def path(self, stream: bool) -> str:
         return "/messages" if self.base_url.endswith("/v1") else "/v1/messages"
 
     def auth_headers(self, key: str) -> dict[str, str]:
         is_token = self._api_key is None and not os.environ.get("ANTHROPIC_API_KEY")
-        return {"authorization": f"Bearer {key}"} if is_token else {"x-api-key": key}
+        return super().auth_headers(key) if is_token else {"x-api-key": key}
 
     def request_headers(self) -> dict[str, str]:
-        beta = {"anthropic-beta": _BINDING_BETA} if self._drops_stale_thinking else {}
+        beta = {"anthropic-beta": claude.BINDING_BETA} if self._drops_stale_thinking else {}
         return {**super().request_headers(), "anthropic-version": self.version, **beta}
 
     @functools.cached_property
     def _drops_stale_thinking(self) -> bool:
-        """Whether to have the API skip thinking that new instructions or tools made invalid.
-
-        Otherwise the newest models refuse that history for good. It takes a beta header, which
-        a gateway may not pass on and the user's own replaces.
-        """
-        betas = self._headers.get("anthropic-beta", _BINDING_BETA)
-        arrives = self.base_url == self.default_url and _BINDING_BETA in betas
+        """Its beta header must arrive: the user's own replaces it, and a gateway may lose it."""
+        betas = self._headers.get("anthropic-beta")
+        arrives = self._at_vendor() if betas is None else claude.BINDING_BETA in betas
         return self._generation.binds_thinking and arrives
 
     def body(self, request: ModelRequest) -> bytes:
@@ -97,9 +103,7 @@ class Anthropic(HTTPModel):
         return super().body(attrs.evolve(request, messages=messages) if changed else request)
 
     def encode_tools(self, tools: Toolset) -> list[Json]:
-        entries = [_definition(tool) for tool in tools.loaded]
-        hosted = [tool.definitions.get(self.format) for tool in tools.hosted]
-        entries += [dict(definition) for definition in hosted if definition]
+        entries = [_definition(tool) for tool in tools.loaded] + self.provider_tools(tools)
         if search := tools.search:
             name = f"tool_search_tool_{search.strategy}"
             hosted_entry = {"type": f"{name}_20251119", "name": name}
@@ -127,8 +131,12 @@ class Anthropic(HTTPModel):
         self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
     ) -> Json:
         body: Json = {"model": self.model, "messages": items}
-        if request.instructions and request.instructions.strip():
-            body["system"] = request.instructions
+        output = request.output
+        schema = output and self._generation.takes_schema and claude.output_schema(output)
+        if schema:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        if system := instructions(request, enforced=bool(schema)):
+            body["system"] = system
         if request.deltas is not None:
             body["stream"] = True
         if tools is not None:
@@ -138,61 +146,21 @@ class Anthropic(HTTPModel):
                 body["tool_choice"] = {"type": kind} if kind else {"type": "tool", "name": choice}
         if request.settings.prompt_caching:
             body["cache_control"] = {"type": "ephemeral"}  # The API moves it along the history.
-        if request.output:
-            self._add_output(body, request.output, request.cache)
-        self._add_settings(body, request)
+        tuning = self._generation.tune(
+            request,
+            items,
+            max_tokens=self.options.get("max_tokens"),
+            thinking=self.options.get("thinking"),
+            drop_stale=self._drops_stale_thinking,
+        )
+        body["max_tokens"] = tuning.max_tokens
+        if tuning.effort:
+            body.setdefault("output_config", {})["effort"] = tuning.effort
+        if tuning.thinking:
+            body["thinking"] = tuning.thinking
+        if tuning.temperature is not None and self.version < "2026-10-21":  # Which has none.
+            body["temperature"] = tuning.temperature
         return body
-
-    def _add_output(self, body: Json, output: OutputSchema, cache: dict[object, Any]) -> None:
-        key = (self.format, output)
-        if key not in cache:
-            cache[key] = claude.output_schema(output.schema)
-        if cache[key] and self._generation.takes_schema:
-            body["output_config"] = {"format": {"type": "json_schema", "schema": cache[key]}}
-        else:
-            schema = codec.encode(output.schema).decode()
-            ask = f"Give your final answer as bare JSON that fits this JSON Schema: {schema}"
-            body["system"] = f"{body.get('system', '')}\n\n{ask}".lstrip()
-
-    def _add_settings(self, body: Json, request: ModelRequest) -> None:
-        settings, generation = request.settings, self._generation
-        effort = settings.reasoning_effort
-        own = self._thinking or {}
-        room = own.get("budget_tokens") or claude.THINKING_TOKENS.get(effort or "", 0)
-        limit = self.options.get("max_tokens") or settings.max_tokens or claude.ANSWER_TOKENS + room
-        body["max_tokens"] = limit
-        if level := generation.effort(effort):
-            body.setdefault("output_config", {})["effort"] = level
-
-        thinking = own or generation.thinking(effort, limit) or {}
-        kind = thinking.get("type")
-        forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-        if (kind == "adaptive" and forced) or (
-            kind == "enabled" and (forced or not self._turn_has_thinking(request))
-        ):
-            thinking, kind = {}, None
-        if self._drops_stale_thinking and kind in (None, "adaptive"):
-            binding = {"prefix_mismatch_behavior": "drop_block"}
-            thinking = {"type": "adaptive", "block_binding": binding, **thinking}
-        if thinking:
-            body["thinking"] = thinking
-
-        # Thinking, newer models and newer versions of the API all refuse a temperature.
-        samples = generation.takes_temperature and self.version < "2026-10-21"
-        if settings.temperature is not None and samples and kind in (None, "disabled"):
-            body["temperature"] = settings.temperature
-
-    def _turn_has_thinking(self, request: ModelRequest) -> bool:
-        """Budgeted thinking cannot start in the middle of a turn, or follow another model."""
-        opened = True
-        for message in reversed(request.messages):
-            if message.role == "user":
-                break
-            if message.role == "assistant":
-                if message.source != self.source:
-                    return False
-                opened = bool(message.parts) and type(message.parts[0]) is Reasoning
-        return opened
 
     def decode(self, body: Any) -> ModelResponse:
         if body.get("error"):
@@ -256,10 +224,9 @@ def _result(result: ToolResult) -> Json:
 
 
 def _attachment(part: Attachment) -> Json:
-    source = {"type": "url", "url": part.url}
+    source: Json = {"type": "url", "url": part.url}
     if part.data is not None:
-        data = base64.b64encode(part.data).decode()
-        source = {"type": "base64", "media_type": part.media_type, "data": data}
+        source = {"type": "base64", "media_type": part.media_type, "data": part.data}
     return {"type": "image" if part.is_image else "document", "source": source}
 
 
@@ -288,6 +255,7 @@ def _part(block: Json) -> Part:
 
 
 def _usage(raw: Json) -> Usage:
+    """The model's own tokens. An advisor's, listed in `iterations`, have another model's price."""
     fresh = raw.get("input_tokens")
     read = raw.get("cache_read_input_tokens")
     written = raw.get("cache_creation_input_tokens")
@@ -320,7 +288,7 @@ class _Stream(StreamDecoder):
     def event(self, data: bytes) -> None:
         if data == b"[DONE]":
             return
-        event = codec.decode(data)
+        event = self.load(data)
         kind = event.get("type")
         if kind == "content_block_delta":
             self._delta(event["index"], event["delta"])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import importlib
+import os
 import struct
 import threading
 from collections.abc import Iterator
@@ -24,27 +26,41 @@ def _botocore(module: str, purpose: str) -> Any:
         ) from error
 
 
-def profile_region() -> str | None:
-    """The region in the AWS config file, if botocore is there to read it."""
-    try:
-        from botocore.exceptions import BotoCoreError
-        from botocore.session import Session
-    except ImportError:
-        return None
-    try:
-        region: str | None = Session().get_config_variable("region")
-    except BotoCoreError as error:
-        raise ConfigurationError(f"Cannot read the AWS configuration: {error}") from error
-    return region
+def profile() -> Profile:
+    """The one for today's AWS variables. Models share it, since look-ups are slow."""
+    return _profile(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
 
-class Signer:
-    """Signs requests with the credentials of botocore's usual chain."""
+@functools.lru_cache(maxsize=16)
+def _profile(variables: object) -> Profile:
+    return Profile()
+
+
+if hasattr(os, "register_at_fork"):  # A thread that is gone in the child may hold a lock.
+    os.register_at_fork(after_in_child=_profile.cache_clear)
+
+
+class Profile:
+    """The region and credentials of botocore's usual chain."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._credentials: Any = None
         self._frozen: Any = None
+
+    @functools.cached_property
+    def region(self) -> str | None:
+        """The region in the AWS config file, if botocore is there to read it."""
+        try:
+            from botocore.exceptions import BotoCoreError
+            from botocore.session import Session
+        except ImportError:
+            return None
+        try:
+            region: str | None = Session().get_config_variable("region")
+        except BotoCoreError as error:
+            raise ConfigurationError(f"Cannot read the AWS configuration: {error}") from error
+        return region
 
     async def sign(self, request: httpx.Request, region: str) -> None:
         expiring = getattr(self._credentials, "refresh_needed", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import base64
 import contextlib
 import functools
 import hashlib
@@ -11,12 +12,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
+import attrs
 import msgspec
 
 from agent_otel import codec
 from agent_otel.codec import Json
 from agent_otel.errors import ConfigurationError, ProviderError
-from agent_otel.messages import Message, Part, ToolCall, new_call_id
+from agent_otel.messages import Attachment, Message, Part, ToolCall, new_call_id
 from agent_otel.model import Deltas, ModelRequest, Price, Toolset
 from agent_otel.providers import sender, urls
 from agent_otel.providers.history import Translator
@@ -62,6 +64,15 @@ class StreamDecoder(abc.ABC):
                 self.event(data)
         return self.response()
 
+    def load(self, data: bytes) -> Any:
+        """An event's JSON. Once one holds half an emoji, deltas are mended on their way."""
+        try:
+            return msgspec.json.decode(data)
+        except ValueError:
+            if type(self.deltas) is not _Mended:
+                self.deltas = _Mended(self.deltas)
+            return codec.decode(data)
+
     @abc.abstractmethod
     def event(self, data: bytes) -> None:
         """Take one event's data. Raise `ProviderError` for an error event."""
@@ -73,6 +84,28 @@ class StreamDecoder(abc.ABC):
     def usage(self) -> Usage:
         """The usage seen so far, which counts even if the stream then fails."""
         return NO_USAGE
+
+
+class _Mended:
+    """Holds half an emoji until its other half comes: alone, it cannot even be printed."""
+
+    def __init__(self, deltas: Deltas) -> None:
+        self._deltas = deltas
+        self._half = ""
+
+    def text(self, text: str, /) -> None:
+        self._deltas.text(self._whole(text))
+
+    def reasoning(self, text: str, /) -> None:
+        self._deltas.reasoning(self._whole(text))
+
+    def tool_call(self) -> None:
+        self._deltas.tool_call()
+
+    def _whole(self, text: str) -> str:
+        text = self._half + text
+        self._half = text[-1] if "\ud800" <= text[-1:] <= "\udbff" else ""
+        return codec.clean(text.removesuffix(self._half))
 
 
 class HTTPModel(abc.ABC):
@@ -95,6 +128,10 @@ class HTTPModel(abc.ABC):
     supports_tool_search = False
     defers_tools = False
     """Whether the format can hold definitions back for a search that the library runs."""
+    files_in_results = False
+    """Whether every model of the format takes attachments inside a tool's result."""
+    opening: ClassVar[Json | None] = None
+    """The item to put first when the format needs a user turn there and the history has none."""
 
     def __init__(
         self,
@@ -120,6 +157,8 @@ class HTTPModel(abc.ABC):
             )
         if not (api_key is None or isinstance(api_key, str)):
             raise ConfigurationError(f"api_key is a string, not a {type(api_key).__name__}.")
+        if not (options is None or isinstance(options, Mapping)):
+            raise ConfigurationError(f"options is a dict, not a {type(options).__name__}.")
         if base_url is not None:
             base_url = str(base_url).strip()
             urls.parse(base_url)
@@ -127,6 +166,7 @@ class HTTPModel(abc.ABC):
         self.http_client = http_client
         self.timeout = timeout
         self.options = dict(options or {})
+        self._body_options = self.options  # Less any field that the format places itself.
         self.price = price
         self.propagate_trace = propagate_trace
         self._api_key = api_key
@@ -142,12 +182,15 @@ class HTTPModel(abc.ABC):
     def path(self, stream: bool) -> str:
         """What follows the base URL."""
 
-    @abc.abstractmethod
-    def auth_headers(self, key: str) -> dict[str, str]: ...
+    def auth_headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
 
     @abc.abstractmethod
     def encode_tools(self, tools: Toolset) -> list[Json]:
         """The tool list. Called once for each `Toolset`."""
+
+    def provider_tools(self, tools: Toolset) -> list[Json]:
+        return [dict(own) for tool in tools.hosted if (own := tool.definitions.get(self.format))]
 
     @abc.abstractmethod
     def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
@@ -186,15 +229,18 @@ class HTTPModel(abc.ABC):
         """The format's headers. Raises `ConfigurationError` if a key is needed and missing."""
         if key := self.api_key:
             return self.auth_headers(key)
-        if self.base_url == self.default_url and self.key_variables and not self._has_own_key():
+        if self.key_variables and self._at_vendor() and not self._has_own_key():
             raise ConfigurationError(
                 f"{self.provider}:{self.model} has no API key: "
                 f"set {self.key_variables[0]} or pass api_key=."
             )
         return {}
 
+    def _at_vendor(self) -> bool:
+        return self.base_url == self.default_url
+
     def _has_own_key(self) -> bool:
-        named = self._headers.keys() & {"authorization", "x-api-key", "x-goog-api-key"}
+        named = self._headers.keys() & {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
         return bool(named or getattr(self.http_client, "auth", None))
 
     async def sign(self, request: httpx.Request) -> None:  # noqa: B027
@@ -218,6 +264,8 @@ class HTTPModel(abc.ABC):
         return await endpoint.send(self.body(request), decoder)
 
     def body(self, request: ModelRequest) -> bytes:
+        if request.tool_choice == "auto":  # From middleware, and the same as None.
+            request = attrs.evolve(request, tool_choice=None)
         tools = request.tools
         key = (type(self), self.provider)
         if key not in tools.cache:
@@ -227,7 +275,7 @@ class HTTPModel(abc.ABC):
         if transcript is None or not transcript.leads_to(request):
             transcript = request.cache[self] = _Transcript(self, tools)
         body = self.encode_request(request, transcript.encode(request), tools.cache[key])
-        return codec.encode(_merge(body, self.options) if self.options else body)
+        return codec.encode(merge(body, self._body_options) if self._body_options else body)
 
     def reply(
         self, parts: Iterable[Part], usage: Usage, finish_reason: str, **facts: Any
@@ -245,7 +293,7 @@ class _Transcript:
     def __init__(self, model: HTTPModel, tools: Toolset) -> None:
         self._model = model
         self._deferred = tools.deferred
-        self._translator = Translator(model.source, model.legal_id, tools)
+        self._translator = Translator(model.source, model.legal_id, tools, model.files_in_results)
         self._seen: tuple[Message, ...] = ()
         self._items: list[msgspec.Raw] = []
         self._last: Json | None = None
@@ -264,6 +312,8 @@ class _Transcript:
         return self._items
 
     def _add(self, item: Json) -> None:
+        if not self._items and self._model.opening and item["role"] != "user":
+            self._add(self._model.opening)
         joined = self._last and self._model.join(self._last, item)
         if joined:
             self._items.pop()
@@ -271,13 +321,13 @@ class _Transcript:
             self._items.append(msgspec.Raw(codec.encode(self._last)))
 
 
-def _merge(ours: Json, theirs: Mapping[str, Any]) -> Json:
+def merge(ours: Json, theirs: Mapping[str, Any]) -> Json:
     merged = dict(ours)
     for key, value in theirs.items():
         if value is None:
             merged.pop(key, None)
         elif isinstance(value, Mapping) and isinstance(ours.get(key), dict):
-            merged[key] = _merge(ours[key], value)
+            merged[key] = merge(ours[key], value)
         else:
             merged[key] = value
     return merged
@@ -285,6 +335,27 @@ def _merge(ours: Json, theirs: Mapping[str, Any]) -> Json:
 
 def from_environment(variables: Iterable[str]) -> str | None:
     return next(filter(None, map(os.environ.get, variables)), None)
+
+
+def url_of(file: Attachment) -> str:
+    return (
+        file.url or f"data:{file.media_type};base64,{base64.b64encode(file.data or b'').decode()}"
+    )
+
+
+def instructions(request: ModelRequest, *, enforced: bool) -> str:
+    """The system prompt. It states the output's schema unless that is `enforced` by the API."""
+    text = request.instructions or ""
+    if request.output and not enforced:
+        schema = codec.encode(request.output.schema).decode()
+        ask = f"Give your final answer as bare JSON that fits this JSON Schema: {schema}"
+        return f"{text}\n\n{ask}".lstrip()
+    return text if text.strip() else ""
+
+
+def is_openai_reasoner(model: str) -> bool:
+    """Wherever these are hosted they refuse `max_tokens`, and a temperature while reasoning."""
+    return bool(re.match(r"gpt-[5-9]|o\d", model))
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any, native: Any = None) -> ToolCall:

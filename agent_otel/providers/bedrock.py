@@ -35,6 +35,8 @@ from agent_otel.providers.base import (
     StreamDecoder,
     from_environment,
     incomplete_stream,
+    instructions,
+    merge,
     tool_call,
 )
 from agent_otel.providers.failures import error_from
@@ -51,7 +53,7 @@ _FINISH_REASONS = {
     "refusal": "content_filter",
 }
 _NO_JSON_MODE = re.compile(r"amazon\.|meta\.")
-_DROP_STALE = {"prefix_mismatch_behavior": "drop_block"}
+_FIELDS = "additionalModelRequestFields"
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 _ANSWER_NOW = {"role": "user", "content": [{"text": "Answer now, without calling any tool."}]}
@@ -68,7 +70,7 @@ _NUMBER = os.urandom(16).hex()
 class Bedrock(HTTPModel):
     """A model on Bedrock, with a bearer key or else AWS credentials (the `botocore` extra).
 
-    `region` defaults to `AWS_REGION`, `AWS_DEFAULT_REGION`, then the AWS profile's.
+    `region` defaults to the base URL's, `AWS_REGION`, `AWS_DEFAULT_REGION`, then the AWS profile's.
     """
 
     provider = "aws.bedrock"
@@ -76,23 +78,30 @@ class Bedrock(HTTPModel):
     legal_id = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
     key_variables = ("AWS_BEARER_TOKEN_BEDROCK",)
     url_variables = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL")
+    opening = {"role": "user", "content": [{"text": "(start)"}]}  # noqa: RUF012
 
     def __init__(
         self, model: str, *, region: str | None = None, **common: Unpack[HTTPOptions]
     ) -> None:
         super().__init__(model, **common)
         self._region = region
-        self._signer = aws.Signer()
         self._claude = "claude" in model
         self._nova = "nova" in model
         self._generation = claude.Generation(model)
+        self._fields: Json = self.options.get(_FIELDS) or {}
+        if self._claude and self._fields.get("thinking"):  # Some requests must go without it.
+            self._body_options = merge(self.options, {_FIELDS: {"thinking": None}})
+
+    @functools.cached_property
+    def _profile(self) -> aws.Profile:
+        return aws.profile()
 
     @functools.cached_property
     def region(self) -> str:
         url = re.search(r"bedrock-runtime[\w-]*\.([\w-]+)\.(vpce\.)?amazonaws", super().base_url)
         region = self._region or (url and url[1])
         region = region or from_environment(("AWS_REGION", "AWS_DEFAULT_REGION"))
-        region = region or aws.profile_region()
+        region = region or self._profile.region
         if not region or not re.fullmatch(r"[a-z0-9-]+", region):
             raise ConfigurationError(
                 f"Bedrock needs a region such as us-east-1, and has {region!r}: "
@@ -107,12 +116,9 @@ class Bedrock(HTTPModel):
     def path(self, stream: bool) -> str:
         return f"/model/{quote(self.model, safe='')}/converse{'-stream' if stream else ''}"
 
-    def auth_headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"}
-
     async def sign(self, request: httpx.Request) -> None:
         if "authorization" not in request.headers:
-            await self._signer.sign(request, self.region)
+            await self._profile.sign(request, self.region)
 
     def encode_tools(self, tools: Toolset) -> list[Json]:
         entries: list[Json] = []
@@ -120,12 +126,12 @@ class Bedrock(HTTPModel):
             spec = {"name": tool.name, "inputSchema": {"json": tool.parameters}}
             described = {"description": tool.description} if tool.description.strip() else {}
             entries.append({"toolSpec": spec | described})
-        hosted = (t.definitions["bedrock"] for t in tools.hosted if "bedrock" in t.definitions)
-        return [*entries, *map(dict, hosted)]
+        return entries + self.provider_tools(tools)
 
     def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
         if message.role == "tool":
-            return _encode_results([p for p in message.parts if type(p) is ToolResult])
+            results = [_encode_result(p) for p in message.parts if type(p) is ToolResult]
+            return [{"role": "user", "content": results}]
         blocks = [block for part in message.parts if (block := self._encode_part(part))]
         if message.role == "user" and not any("text" in block for block in blocks):
             blocks.append({"text": "(no text)"})
@@ -135,9 +141,7 @@ class Bedrock(HTTPModel):
         if type(part) is Text:
             return (part.native or {"text": part.text}) if part.text.strip() else None
         if type(part) is ToolCall:
-            # A name that a model invented can be anything.
-            name = re.sub(r"[^A-Za-z0-9_-]", "_", part.name)[:64] or "_"
-            return {"toolUse": {"toolUseId": part.id, "name": name, "input": part.arguments}}
+            return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
         if type(part) is Attachment:
             return _encode_attachment(part)
         if type(part) is Reasoning and part.native:
@@ -166,24 +170,17 @@ class Bedrock(HTTPModel):
     ) -> Json:
         caching = request.settings.prompt_caching and (self._claude or self._nova)
         choice = request.tool_choice if tools is not None else None
-        body = self._settings(request, items, forced=choice not in (None, "none"))
-        body["messages"] = self._messages(request, items, caching, answer_now=choice == "none")
-        system: list[Json] = []
-        if request.instructions and request.instructions.strip():
-            system.append({"text": request.instructions})
-        if output := request.output:
-            # Bedrock takes the same subset of JSON Schema for every model as Claude does.
-            native = self._generation.takes_schema and not _NO_JSON_MODE.search(self.model)
-            if native and (reduced := claude.output_schema(output.schema)):
-                schema = codec.encode(reduced).decode()
-                structure = {"jsonSchema": {"name": output.name, "schema": schema}}
-                text_format = {"type": "json_schema", "structure": structure}
-                body.setdefault("outputConfig", {})["textFormat"] = text_format
-            else:
-                schema = codec.encode(output.schema).decode()
-                system.append({"text": f"Give your final answer as bare JSON that fits: {schema}"})
-        if system:
-            body["system"] = [*system, _CACHE_POINT] if caching else system
+        body = self._settings(request, items)
+        body["messages"] = self._messages(items, caching, answer_now=choice == "none")
+        # Bedrock takes the same subset of JSON Schema for every model as Claude does.
+        native = self._generation.takes_schema and not _NO_JSON_MODE.search(self.model)
+        schema = None
+        if native and request.output and (schema := claude.output_schema(request.output)):
+            form = {"name": request.output.name, "schema": codec.encode(schema).decode()}
+            text_format = {"type": "json_schema", "structure": {"jsonSchema": form}}
+            body.setdefault("outputConfig", {})["textFormat"] = text_format
+        if system := instructions(request, enforced=bool(schema)):
+            body["system"] = [{"text": system}, _CACHE_POINT] if caching else [{"text": system}]
         if tools is not None:
             body["toolConfig"] = {"tools": tools}
             if choice not in (None, "none"):
@@ -193,12 +190,8 @@ class Bedrock(HTTPModel):
             body["toolConfig"] = {"tools": [{"toolSpec": _NO_TOOL}]}
         return body
 
-    def _messages(
-        self, request: ModelRequest, items: list[msgspec.Raw], caching: bool, answer_now: bool
-    ) -> list[Any]:
+    def _messages(self, items: list[msgspec.Raw], caching: bool, answer_now: bool) -> list[Any]:
         messages: list[Any] = list(items)
-        if request.messages and request.messages[0].role == "assistant":
-            messages.insert(0, {"role": "user", "content": [{"text": "(start)"}]})
         if items and (caching or answer_now):
             last = messages[-1] = codec.decode(bytes(items[-1]))
             end = last["content"][-1]
@@ -209,15 +202,29 @@ class Bedrock(HTTPModel):
                 messages[-1:] = self.join(last, _ANSWER_NOW) or [last, _ANSWER_NOW]
         return messages
 
-    def _settings(self, request: ModelRequest, items: list[msgspec.Raw], forced: bool) -> Json:
+    def _settings(self, request: ModelRequest, items: list[msgspec.Raw]) -> Json:
         settings = request.settings
         effort: str | None = settings.reasoning_effort
         effort = None if effort == "none" else effort
         limits: Json = {"maxTokens": settings.max_tokens, "temperature": settings.temperature}
         fields: Json = {}
         if self._claude:
-            fields = self._claude_thinking(request, items, limits, forced)
-            effort = self._generation.effort(settings.reasoning_effort)
+            betas = self._fields.get("anthropic_beta", [claude.BINDING_BETA]) or ()
+            drop_stale = self._generation.binds_thinking and claude.BINDING_BETA in betas
+            tuning = self._generation.tune(
+                request,
+                items,
+                max_tokens=(self.options.get("inferenceConfig") or {}).get("maxTokens"),
+                thinking=self._fields.get("thinking"),
+                drop_stale=drop_stale,
+            )
+            effort, limits["temperature"] = tuning.effort, tuning.temperature
+            if tuning.thinking:
+                fields["thinking"] = tuning.thinking
+            if "budget_tokens" in tuning.thinking:  # Bedrock's default may not leave room for it.
+                limits["maxTokens"] = tuning.max_tokens
+            if drop_stale:
+                fields["anthropic_beta"] = [claude.BINDING_BETA]
         elif effort and self._nova:
             fields = {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
             effort = None
@@ -225,32 +232,10 @@ class Bedrock(HTTPModel):
             fields, effort = {"reasoning_effort": effort}, None
         body = {
             "inferenceConfig": {name: value for name, value in limits.items() if value is not None},
-            "additionalModelRequestFields": fields,
+            _FIELDS: fields,
             "outputConfig": effort and {"effort": effort},
         }
         return {name: value for name, value in body.items() if value}
-
-    def _claude_thinking(
-        self, request: ModelRequest, items: list[msgspec.Raw], limits: Json, forced: bool
-    ) -> Json:
-        """Claude's own fields. `limits` is changed to what it accepts beside them."""
-        generation, effort = self._generation, request.settings.reasoning_effort
-        limit = limits["maxTokens"] or claude.ANSWER_TOKENS + claude.THINKING_TOKENS["high"]
-        thinking = generation.thinking(effort, limit)
-        fields: Json = {}
-        if generation.binds_thinking:
-            # Else it refuses its earlier thinking once the tools change, as after a tool search.
-            thinking = {"type": "adaptive", "block_binding": _DROP_STALE}
-            fields["anthropic_beta"] = ["thinking-binding-controls-2026-08-01"]
-        kind = thinking and thinking["type"]
-        thinks = kind in ("enabled", "adaptive")
-        if thinks and (forced or (kind == "enabled" and not _may_think(items))):
-            thinks, thinking = False, None
-        elif kind == "enabled":
-            limits["maxTokens"] = limit
-        if thinks or not generation.takes_temperature:
-            limits["temperature"] = None
-        return {"thinking": thinking, **fields} if thinking else {}
 
     def decode(self, body: Any) -> ModelResponse:
         if "output" not in body and "message" in body:
@@ -270,20 +255,6 @@ class Bedrock(HTTPModel):
         return _Stream(self, deltas)
 
 
-def _may_think(items: list[msgspec.Raw]) -> bool:
-    """Budgeted thinking cannot join a turn that opened without it. Tool results extend a turn."""
-    opened = True
-    for item in reversed(items):
-        message = codec.decode(bytes(item))
-        if message["role"] == "assistant":
-            opened = "reasoningContent" in message["content"][0]
-        elif "toolResult" not in message["content"][0]:
-            break
-        elif "toolResult" not in message["content"][-1] and not opened:
-            break  # Results with text or files after them may count as a new turn too.
-    return opened
-
-
 def _encode_attachment(file: Attachment) -> Json:
     if file.url is not None and not file.url.startswith("s3://"):
         raise ConfigurationError(
@@ -301,18 +272,10 @@ def _encode_attachment(file: Attachment) -> Json:
     return {"image": {"format": kind, "source": source}}
 
 
-def _encode_results(results: list[ToolResult]) -> list[Json]:
-    """Files follow the results, since few models take them inside one."""
-    answers: list[Json] = []
-    files: list[Json] = []
-    for result in results:
-        text = result.content if result.content.strip() else "(no text)"
-        answer = {"toolUseId": result.call_id, "content": [{"text": text}]}
-        answers.append({"toolResult": answer | {"status": "error"} if result.is_error else answer})
-        if result.attachments:
-            files.append({"text": f"Files returned by {result.name} (call {result.call_id}):"})
-            files += map(_encode_attachment, result.attachments)
-    return [{"role": "user", "content": blocks} for blocks in (answers, files) if blocks]
+def _encode_result(result: ToolResult) -> Json:
+    text = result.content if result.content.strip() else "(no text)"
+    answer = {"toolUseId": result.call_id, "content": [{"text": text}]}
+    return {"toolResult": answer | {"status": "error"} if result.is_error else answer}
 
 
 def _usage(counts: Json | None) -> Usage:
@@ -366,7 +329,7 @@ class _Stream(StreamDecoder):
             raise error
 
     def event(self, data: bytes) -> None:
-        event = codec.decode(data)
+        event = self.load(data)
         if "contentBlockIndex" not in event:
             self._body.update(event)
             self.finished = "stopReason" in self._body and "usage" in self._body
@@ -388,6 +351,13 @@ class _Stream(StreamDecoder):
         elif "toolUse" in delta:
             pieces["input"].append(delta["toolUse"]["input"])
             self.deltas.tool_call()
+        elif "citation" in delta:
+            pieces["citations"].append(delta["citation"])
+        elif source := delta.get("image", {}).get("source", {}).get("bytes"):
+            pieces["image"].append(source)
+        else:
+            for kind, fields in delta.items():
+                start[kind] = start.get(kind, {}) | fields if isinstance(fields, dict) else fields
 
     def response(self) -> ModelResponse:
         if self._frames.pending or "stopReason" not in self._body:
@@ -400,17 +370,27 @@ class _Stream(StreamDecoder):
         return _usage(self._body.get("usage"))
 
 
-def _whole_block(start: Json, pieces: dict[str, list[Any]]) -> Json | None:
+def _whole_block(start: Json, pieces: dict[str, list[Any]]) -> Json:
     if "toolUse" in start:
         return {"toolUse": {**start["toolUse"], "input": "".join(pieces["input"])}}
     if "toolResult" in start:
         return {"toolResult": {**start["toolResult"], "content": pieces["content"]}}
     if "redactedContent" in pieces:
-        data = b"".join(map(base64.b64decode, pieces["redactedContent"]))
-        return {"reasoningContent": {"redactedContent": base64.b64encode(data).decode()}}
+        return {"reasoningContent": {"redactedContent": _joined(pieces["redactedContent"])}}
+    if "image" in pieces:
+        return {"image": {**start["image"], "source": {"bytes": _joined(pieces["image"])}}}
     if "thought" in pieces or "signature" in pieces:
         thought = {"text": "".join(pieces["thought"])}
         if "signature" in pieces:
             thought["signature"] = "".join(pieces["signature"])
         return {"reasoningContent": {"reasoningText": thought}}
-    return {"text": "".join(pieces["text"])} if "text" in pieces else None
+    if "text" not in pieces:
+        return start
+    text = {"text": codec.clean("".join(pieces["text"]))}
+    if "citations" in pieces:
+        return {"citationsContent": {"content": [text], "citations": pieces["citations"]}}
+    return text
+
+
+def _joined(pieces: list[str]) -> str:
+    return base64.b64encode(b"".join(map(base64.b64decode, pieces))).decode()

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import re
-from collections.abc import Iterable
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
@@ -16,7 +13,14 @@ from agent_otel.codec import Json
 from agent_otel.errors import ConfigurationError
 from agent_otel.messages import Attachment, Message, Opaque, Reasoning, Text, ToolCall, ToolResult
 from agent_otel.model import Deltas, ModelRequest, Settings, Toolset
-from agent_otel.providers.base import HTTPModel, HTTPOptions, StreamDecoder
+from agent_otel.providers.base import (
+    HTTPModel,
+    HTTPOptions,
+    StreamDecoder,
+    instructions,
+    is_openai_reasoner,
+    url_of,
+)
 from agent_otel.providers.chat_reply import ChatDecoder
 from agent_otel.providers.presets import PRESETS, Preset
 from agent_otel.results import ModelResponse
@@ -24,9 +28,6 @@ from agent_otel.results import ModelResponse
 _BY_NAME = {**{preset.provider: preset for preset in PRESETS.values()}, **PRESETS}
 _BY_ORIGIN = {urlsplit(preset.url)[:2]: preset for preset in PRESETS.values()}
 _OTHER_SERVER = Preset("openai")
-
-# These refuse `max_tokens` wherever they are hosted, and some servers know nothing else.
-_OPENAI_REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
 
 
 class OpenAICompatible(HTTPModel):
@@ -74,9 +75,6 @@ class OpenAICompatible(HTTPModel):
     def path(self, stream: bool) -> str:
         return "/chat/completions"
 
-    def auth_headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"}
-
     def encode_tools(self, tools: Toolset) -> list[Json]:
         functions: list[Json] = [
             {
@@ -89,31 +87,24 @@ class OpenAICompatible(HTTPModel):
             }
             for tool in tools.loaded
         ]
-        hosted = [tool.definitions.get(self.format) for tool in tools.hosted]
-        return functions + [dict(definition) for definition in hosted if definition]
+        return functions + self.provider_tools(tools)
 
     def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
         if message.role == "assistant":
             return self._assistant(message)
         if message.role == "tool":
-            return self._results([part for part in message.parts if type(part) is ToolResult])
+            return [_result(part) for part in message.parts if type(part) is ToolResult]
         if len(message.parts) == 1 and type(message.parts[0]) is Text:
             return [{"role": "user", "content": message.parts[0].text}]
-        return [self._user(message.parts)]
-
-    def _user(self, parts: Iterable[object]) -> Json:
         content = [
             self._attachment(p) if isinstance(p, Attachment) else {"type": "text", "text": p.text}
-            for p in parts
+            for p in message.parts
             if isinstance(p, (Text, Attachment))
         ]
-        return {"role": "user", "content": content}
+        return [{"role": "user", "content": content}]
 
     def _attachment(self, file: Attachment) -> Json:
-        url = (
-            file.url
-            or f"data:{file.media_type};base64,{base64.b64encode(file.data or b'').decode()}"
-        )
+        url = url_of(file)
         if file.is_image:
             return {"type": "image_url", "image_url": {"url": url}}
         if self._preset.pdf == "document_url":
@@ -124,17 +115,6 @@ class OpenAICompatible(HTTPModel):
                 "attach its bytes, with Attachment.from_path or data=."
             )
         return {"type": "file", "file": {"filename": file.name or "document.pdf", "file_data": url}}
-
-    def _results(self, results: list[ToolResult]) -> list[Json]:
-        items: list[Json] = []
-        files: list[Text | Attachment] = []
-        for result in results:
-            content = result.content
-            if result.attachments:  # A tool message holds only text, so a user message follows.
-                content = content or "The result is attached to the next message."
-                files += [Text(f"Attached by tool call {result.call_id}:"), *result.attachments]
-            items.append({"role": "tool", "tool_call_id": result.call_id, "content": content})
-        return [*items, self._user(files)] if files else items
 
     def _assistant(self, message: Message) -> list[Json]:
         item: Json = {"role": "assistant", "content": None}
@@ -156,41 +136,35 @@ class OpenAICompatible(HTTPModel):
         return [item] if text or calls else []
 
     def join(self, last: Json, item: Json) -> list[Json] | None:
-        roles = last["role"], item["role"]
-        if roles == ("user", "tool"):  # Attachments wait until every call has its result.
-            return [item, last]
-        if roles == ("tool", "user") and not self._preset.user_may_follow_tool:
+        if not self._preset.user_may_follow_tool and (last["role"], item["role"]) == (
+            "tool",
+            "user",
+        ):
             return [last, {"role": "assistant", "content": "OK"}, item]
         return None
 
     def encode_request(
         self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
     ) -> Json:
-        preset, instructions = self._preset, request.instructions
+        preset = self._preset
         body: Json = {"model": self.model, "messages": items, **self._settings(request.settings)}
         if tools is not None:
             body["tools"] = tools
             if choice := request.tool_choice:
-                modes = {"none": "none", "auto": "auto", "required": preset.required}
+                modes = {"none": "none", "required": preset.required}
                 named = {"type": "function", "function": {"name": choice}}
                 body["tool_choice"] = modes.get(choice, named)
-        if output := request.output:
-            if preset.schemas == "always" or (preset.schemas == "without_tools" and tools is None):
-                strict = output.strict is not None
-                form = {"name": output.name, "schema": output.strict or output.schema}
-                body["response_format"] = {
-                    "type": "json_schema",
-                    "json_schema": {**form, "strict": strict},
-                }
-            else:
-                instructions = (
-                    f"{instructions or ''}\n\nGive your final answer as JSON alone, with no code "
-                    f"fence, that fits this JSON Schema: {codec.encode(output.schema).decode()}"
-                ).lstrip()
-                if tools is None:
-                    body["response_format"] = {"type": "json_object"}
-        if instructions:
-            body["messages"] = [{"role": "system", "content": instructions}, *items]
+        enforced = preset.schemas == "always" or (
+            preset.schemas == "without_tools" and tools is None
+        )
+        if (output := request.output) and enforced:
+            strict = output.strict is not None
+            form = {"name": output.name, "schema": output.strict or output.schema, "strict": strict}
+            body["response_format"] = {"type": "json_schema", "json_schema": form}
+        elif output and tools is None:
+            body["response_format"] = {"type": "json_object"}
+        if system := instructions(request, enforced=enforced):
+            body["messages"] = [{"role": "system", "content": system}, *items]
         if request.deltas is not None:
             body["stream"] = True
             if preset.stream_options:
@@ -201,9 +175,10 @@ class OpenAICompatible(HTTPModel):
         preset = self._preset
         fields: Json = {}
         if settings.max_tokens is not None:
-            renamed = not preset.url and _OPENAI_REASONING_MODEL.match(self.model)
+            renamed = not preset.url and is_openai_reasoner(self.model)
             fields["max_completion_tokens" if renamed else preset.max_tokens] = settings.max_tokens
-        if settings.temperature is not None:
+        reasons = settings.reasoning_effort not in (None, "none")
+        if settings.temperature is not None and not (reasons and is_openai_reasoner(self.model)):
             fields["temperature"] = settings.temperature
         if effort := settings.reasoning_effort:
             if preset.reasoning == "object":
@@ -231,3 +206,8 @@ def _call(call: ToolCall) -> Json:
     if "extra_content" in native:
         item["extra_content"] = native["extra_content"]
     return item
+
+
+def _result(result: ToolResult) -> Json:
+    content = result.content or ("See the files that follow." if result.attachments else "")
+    return {"role": "tool", "tool_call_id": result.call_id, "content": content}

@@ -93,7 +93,6 @@ class ChatDecoder(StreamDecoder):
         self._finish_reason: str | None = None
         self._usage: Json | None = None
         self._text: list[str] = []
-        self._half = ""
         self._reasoning: list[str] = []
         self._reasoning_field = ""
         self._details: list[Json] = []
@@ -113,17 +112,8 @@ class ChatDecoder(StreamDecoder):
             if data.rstrip() == b"[DONE]":
                 self.finished = True
                 return
-            chunk = msgspec.convert(codec.decode(data), _Chunk)
-            self._mend(chunk)
+            chunk = msgspec.convert(self.load(data), _Chunk)
         self._take(chunk)
-
-    def _mend(self, chunk: _Chunk) -> None:
-        """Hold half an emoji until its other half comes: alone, it cannot even be printed."""
-        for choice in chunk.choices or ():
-            if choice.delta and isinstance(choice.delta.content, str):
-                text = self._half + choice.delta.content
-                self._half = text[-1] if "\ud800" <= text[-1:] <= "\udbff" else ""
-                choice.delta.content = codec.clean(text.removesuffix(self._half))
 
     def _take(self, chunk: _Chunk, whole: bool = False) -> None:
         if chunk.usage or chunk.x_groq:

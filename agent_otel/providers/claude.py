@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from agent_otel import codec
 from agent_otel.codec import Json
+from agent_otel.model import ModelRequest
 from agent_otel.tools import shapes
+from agent_otel.tools.output import OutputSchema
+
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 # The API requires a limit. With the largest budget it is 32,000, which every Claude 4 allows.
-ANSWER_TOKENS = 16_000
-THINKING_TOKENS = {"low": 2_000, "medium": 8_000, "high": 16_000}
+_ANSWER_TOKENS = 16_000
+_THINKING_TOKENS = {"low": 2_000, "medium": 8_000, "high": 16_000}
 _LEAST_BUDGET = 1_024
+_RESULTS = ("tool_result", "toolResult")
 
 _VERSION = re.compile(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d\d?)(?!\d))?")
+
+
+class Tuning(NamedTuple):
+    """One request's settings, in a combination that Claude accepts."""
+
+    max_tokens: int
+    temperature: float | None
+    thinking: Json
+    effort: str | None
 
 
 class Generation:
@@ -25,28 +42,71 @@ class Generation:
         version = (int(named[2]), int(named[3] or 0)) if named else (4, 6)
         frontier = named is not None and named[1] in ("fable", "mythos")
         self.takes_schema = version >= (4, 5)
-        self.thinks_adaptively = version >= (4, 6)
-        self.takes_temperature = version < (4, 7)
-        self.always_thinks = frontier or version >= (5, 5)
         self.binds_thinking = version >= ((5, 1) if frontier else (5, 5))
+        self._thinks_adaptively = version >= (4, 6)
+        self._takes_temperature = version < (4, 7)
+        self._always_thinks = frontier or version >= (5, 5)
 
-    def thinking(self, effort: str | None, max_tokens: int) -> Json | None:
-        """The `thinking` field for a neutral effort. None leaves the model's default."""
+    def tune(
+        self,
+        request: ModelRequest,
+        items: list[msgspec.Raw],
+        *,
+        max_tokens: int | None,
+        thinking: Json | None,
+        drop_stale: bool,
+    ) -> Tuning:
+        """`max_tokens` and `thinking` are the user's own fields, which beat the settings.
+
+        `drop_stale` needs `BINDING_BETA`. It has the API skip thinking that new instructions or
+        tools made invalid, where it would refuse that history for good.
+        """
+        settings = request.settings
+        effort = settings.reasoning_effort
+        room = (thinking or {}).get("budget_tokens") or _THINKING_TOKENS.get(effort or "", 0)
+        limit = max_tokens or settings.max_tokens or _ANSWER_TOKENS + room
+        thinking = thinking or self._thinking(effort, limit)
+        forced = request.tool_choice not in (None, "none")
+        if thinking.get("type") == "enabled" and (forced or not _may_think(items)):
+            thinking = {}
+        if drop_stale and thinking.get("type") in (None, "adaptive"):
+            binding = {"prefix_mismatch_behavior": "drop_block"}
+            thinking = {"type": "adaptive", "block_binding": binding, **thinking}
+        samples = self._takes_temperature and thinking.get("type") in (None, "disabled")
+        temperature = settings.temperature if samples else None
+        return Tuning(limit, temperature, thinking, self._effort(effort))
+
+    def _thinking(self, effort: str | None, max_tokens: int) -> Json:
         if effort is None:
-            return None
+            return {}
         if effort == "none":
-            return None if self.always_thinks else {"type": "disabled"}
-        if self.thinks_adaptively:
+            return {} if self._always_thinks else {"type": "disabled"}
+        if self._thinks_adaptively:
             return {"type": "adaptive"}
         # A budget counts towards the limit, so half is left for the answer.
-        budget = max(_LEAST_BUDGET, min(THINKING_TOKENS[effort], max_tokens // 2))
-        return {"type": "enabled", "budget_tokens": budget} if budget < max_tokens else None
+        budget = max(_LEAST_BUDGET, min(_THINKING_TOKENS[effort], max_tokens // 2))
+        return {"type": "enabled", "budget_tokens": budget} if budget < max_tokens else {}
 
-    def effort(self, effort: str | None) -> str | None:
-        """The `output_config.effort` for a neutral effort."""
+    def _effort(self, effort: str | None) -> str | None:
         if effort == "none":
-            return "low" if self.always_thinks else None
-        return effort if self.thinks_adaptively else None
+            return "low" if self._always_thinks else None
+        return effort if self._thinks_adaptively else None
+
+
+def _may_think(items: list[msgspec.Raw]) -> bool:
+    """Budgeted thinking cannot join a turn that opened without it. Tool results extend a turn."""
+    opened = True
+    for item in reversed(items):
+        message = codec.decode(bytes(item))
+        # Messages gives a block a type, and Converse puts it under its one key.
+        kinds = [block.get("type") or next(iter(block)) for block in message["content"]]
+        if message["role"] == "assistant":
+            opened = kinds[0] in ("thinking", "redacted_thinking", "reasoningContent")
+        elif kinds[0] not in _RESULTS:
+            break
+        elif kinds[-1] not in _RESULTS and not opened:
+            break  # Results with text or files after them may count as a new turn too.
+    return opened
 
 
 _KEYWORDS = frozenset(
@@ -62,8 +122,10 @@ class _Inexpressible(Exception):
     """Claude's grammar would refuse the schema, or forbid answers that it allows."""
 
 
-def output_schema(schema: Json) -> Json | None:
+@functools.lru_cache(maxsize=256)
+def output_schema(output: OutputSchema) -> Json | None:
     """The schema as structured output takes it, or None for recursion, maps, tuples and `Any`."""
+    schema = output.schema
     try:
         _check_finite(schema, schema.get("$defs", {}), {})
         return _reduce(schema)

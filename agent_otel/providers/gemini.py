@@ -27,7 +27,13 @@ from agent_otel.messages import (
     new_call_id,
 )
 from agent_otel.model import Deltas, ModelRequest, Toolset
-from agent_otel.providers.base import HTTPModel, StreamDecoder, incomplete_stream, tool_call
+from agent_otel.providers.base import (
+    HTTPModel,
+    StreamDecoder,
+    incomplete_stream,
+    instructions,
+    tool_call,
+)
 from agent_otel.providers.failures import error_from
 from agent_otel.results import NO_USAGE, ModelResponse, Usage
 
@@ -76,6 +82,7 @@ class Gemini(HTTPModel):
     key_variables = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
     url_variables = ("GOOGLE_GEMINI_BASE_URL",)
     default_url = "https://generativelanguage.googleapis.com"
+    opening = {"role": "user", "parts": [{"text": "(start)"}]}  # noqa: RUF012
 
     @property
     def _before_gemini_3(self) -> bool:
@@ -99,15 +106,17 @@ class Gemini(HTTPModel):
             }
             for tool in tools.loaded
         ]
-        hosted = [dict(t.definitions["gemini"]) for t in tools.hosted if "gemini" in t.definitions]
+        hosted = self.provider_tools(tools)
         return [{"functionDeclarations": functions}, *hosted] if functions else hosted
 
     def encode_message(self, message: Message, tools: Toolset) -> list[Json]:
         if message.role == "tool":
-            return _encode_results([p for p in message.parts if type(p) is ToolResult])
+            results = [_encode_result(p) for p in message.parts if type(p) is ToolResult]
+            return [{"role": "user", "parts": results}]
         parts = [item for part in message.parts for item in _encode_part(part)]
-        role = "user" if message.role == "user" else "model"
-        return [{"role": role, "parts": parts}] if parts else []
+        if message.role == "user":  # Empty text is refused.
+            return [{"role": "user", "parts": parts or [{"text": "(empty)"}]}]
+        return [{"role": "model", "parts": parts}] if parts else []
 
     def join(self, last: Json, item: Json) -> list[Json] | None:
         # Calls must follow a user turn, and their results must fill the next turn alone.
@@ -119,21 +128,15 @@ class Gemini(HTTPModel):
         self, request: ModelRequest, items: list[msgspec.Raw], tools: msgspec.Raw | None
     ) -> Json:
         body: Json = {"contents": items}
-        if request.messages and request.messages[0].role == "assistant":
-            body["contents"] = [{"role": "user", "parts": [{"text": "(start)"}]}, *items]
-        system = [request.instructions] if request.instructions else []
         config = self._generation_config(request)
-        if request.output is not None:
-            # JSON mode is refused beside a forced call, and beside any tool before Gemini 3.
-            forced = request.tool_choice not in (None, "none")
-            if tools is not None and (forced or self._before_gemini_3):
-                schema = codec.encode(request.output.schema).decode()
-                system.append(f"Give your final answer as bare JSON that fits: {schema}")
-            else:
-                config["responseMimeType"] = "application/json"
-                config["responseJsonSchema"] = request.output.schema
-        if system:
-            body["systemInstruction"] = {"parts": [{"text": text} for text in system]}
+        # JSON mode is refused beside a forced call, and beside any tool before Gemini 3.
+        forced = request.tool_choice not in (None, "none")
+        enforced = tools is None or not (forced or self._before_gemini_3)
+        if request.output and enforced:
+            config["responseMimeType"] = "application/json"
+            config["responseJsonSchema"] = request.output.schema
+        if system := instructions(request, enforced=enforced):
+            body["systemInstruction"] = {"parts": [{"text": system}]}
         if config:
             body["generationConfig"] = config
         if tools is not None:
@@ -170,8 +173,7 @@ class Gemini(HTTPModel):
                 calling["allowedFunctionNames"] = [_wire_name(choice)]
             config["functionCallingConfig"] = calling
         # Gemini runs its own tools beside functions only with this flag, which Vertex lacks.
-        mixed = any("gemini" in tool.definitions for tool in request.tools.hosted)
-        if mixed and "/publishers/" not in self.base_url:
+        if request.tools.hosted and "/publishers/" not in self.base_url:
             config["includeServerSideToolInvocations"] = True
         return config
 
@@ -197,12 +199,12 @@ def _is_results(content: Json) -> bool:
 def _encode_part(part: Part) -> list[Json]:
     if type(part) is ToolCall:
         item = part.native or {"thoughtSignature": _STAND_IN_SIGNATURE}
-        call = item.get("functionCall") or {"name": _wire_name(part.name)}
-        return [{**item, "functionCall": {**call, "id": part.id, "args": part.arguments}}]
+        call = {"id": part.id, "name": _wire_name(part.name), "args": part.arguments}
+        return [{**item, "functionCall": {**item.get("functionCall", {}), **call}}]
     if type(part) is Attachment:
         return [_encode_attachment(part)]
     if type(part) is Text:
-        return part.native or [{"text": part.text}]
+        return part.native or ([{"text": part.text}] if part.text else [])
     if type(part) is Reasoning:
         return part.native or [{"text": part.text, "thought": True}]
     native = getattr(part, "native", None)
@@ -219,18 +221,10 @@ def _encode_attachment(file: Attachment) -> Json:
     return {"inlineData": {"mimeType": file.media_type, "data": file.data}}
 
 
-def _encode_results(results: list[ToolResult]) -> list[Json]:
-    """Files follow in a turn of their own, the one form that every Gemini model takes."""
-    answers: list[Json] = []
-    files: list[Json] = []
-    for result in results:
-        response = {"error" if result.is_error else "output": result.content}
-        answer = {"id": result.call_id, "name": _wire_name(result.name), "response": response}
-        answers.append({"functionResponse": answer})
-        if result.attachments:
-            files.append({"text": f"Files returned by {result.name} (call {result.call_id}):"})
-            files += map(_encode_attachment, result.attachments)
-    return [{"role": "user", "parts": parts} for parts in (answers, files) if parts]
+def _encode_result(result: ToolResult) -> Json:
+    response = {"error" if result.is_error else "output": result.content}
+    answer = {"id": result.call_id, "name": _wire_name(result.name), "response": response}
+    return {"functionResponse": answer}
 
 
 class _Reply:
@@ -288,7 +282,7 @@ class _Stream(StreamDecoder):
         self._reply = _Reply(model)
 
     def event(self, data: bytes) -> None:
-        for part in self._reply.add(codec.decode(data)):
+        for part in self._reply.add(self.load(data)):
             if text := part.get("text"):
                 (self.deltas.reasoning if part.get("thought") else self.deltas.text)(text)
             elif "functionCall" in part:
@@ -354,7 +348,7 @@ def _decode_text(kind: type[Text | Reasoning], pieces: Iterable[Json]) -> Iterat
         if not plain:
             signed = True
             native += run
-        elif text := "".join([piece["text"] for piece in run]):
+        elif text := codec.clean("".join([piece["text"] for piece in run])):
             native.append({**run[0], "text": text})
     if text := "".join([piece["text"] for piece in native]):
         yield kind(text, native=native if signed else None)

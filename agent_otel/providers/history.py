@@ -25,6 +25,7 @@ from agent_otel.messages import (
 from agent_otel.model import Toolset
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_SIGNATURES = frozenset({"thoughtSignature", "extra_content"})  # A signed call must not change.
 
 
 class Translator:
@@ -35,15 +36,20 @@ class Translator:
     - A message with a `source` is the endpoint's own, `native` data and all.
     - Any other assistant message has only non-blank `Text`, then `ToolCall`s, with no `native`.
     - A hosted search that cannot be replayed as it came is a `SEARCH_TOOL` call and its result.
-    - Call ids are unique, foreign ids and names are legal, and results carry their calls' ids.
+    - Call ids are unique, names and foreign ids are legal, and results carry their calls' ids.
     - `tools_found` names only tools that are deferred now, and is None if there are none.
+    - Unless `files_in_results`, tools' files follow the last result, in a user message.
     - The text of another model's paused turn never comes last, where it would be continued.
     """
 
-    def __init__(self, source: str, legal_id: re.Pattern[str], tools: Toolset) -> None:
+    def __init__(
+        self, source: str, legal_id: re.Pattern[str], tools: Toolset, files_in_results: bool
+    ) -> None:
         self._source = source
         self._legal_id = legal_id
         self._tools = tools
+        self._files_in_results = files_in_results
+        self._files: list[Part] = []
         self._used: set[str] = set()
         self._unanswered: dict[str, list[ToolCall]] = {}  # As sent, under their first ids.
         self._in_flight: set[str] = set()
@@ -60,6 +66,8 @@ class Translator:
         elif message.role == "tool":
             if results := [self._result(p) for p in message.parts if type(p) is ToolResult]:
                 yield Message("tool", results)
+            if not self._files_in_results:
+                yield from self._moved_files(results)
         else:
             self._unanswered.clear()
             for part in message.parts:
@@ -72,6 +80,15 @@ class Translator:
             elif message.parts:
                 parts = [self._own(p) if type(p) is ToolCall else p for p in message.parts]
                 yield Message("assistant", parts, message.source)
+
+    def _moved_files(self, results: list[ToolResult]) -> Iterator[Message]:
+        for result in results:
+            if result.attachments:
+                label = Text(f"Files returned by {result.name} (call {result.call_id}):")
+                self._files += [label, *result.attachments]
+        if self._files and not any(self._unanswered.values()):
+            yield Message("user", self._files)
+            self._files = []
 
     def _foreign(self, message: Message) -> Iterator[Message]:
         texts: list[Part] = []
@@ -100,9 +117,8 @@ class Translator:
         return self._expect_result(call.id, sent)
 
     def _adopt(self, call: ToolCall) -> ToolCall:
-        # Models invent names, such as multi_tool_use.parallel, that other providers refuse.
-        name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "unknown"
-        return self._expect_result(call.id, ToolCall(self._free_id(call.id), name, call.arguments))
+        sent = ToolCall(self._free_id(call.id), call.name, call.arguments)
+        return self._expect_result(call.id, sent)
 
     def _free_id(self, chosen: str) -> str:
         # A hash, not a random id: each return to a provider must rebuild the same prefix.
@@ -112,6 +128,10 @@ class Translator:
         return chosen
 
     def _expect_result(self, first_id: str, sent: ToolCall) -> ToolCall:
+        # Models invent names, such as multi_tool_use.parallel, that even their own API refuses.
+        name = _NOT_IN_A_NAME.sub("_", sent.name)[:64] or "unknown"
+        if name != sent.name and _SIGNATURES.isdisjoint(sent.native or ()):
+            sent = attrs.evolve(sent, name=name)
         self._used.add(sent.id)
         self._unanswered.setdefault(first_id, []).append(sent)
         return sent

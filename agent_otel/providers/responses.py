@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 import msgspec
@@ -29,7 +28,15 @@ from agent_otel.messages import (
     new_call_id,
 )
 from agent_otel.model import Deltas, ModelRequest, Toolset
-from agent_otel.providers.base import HTTPModel, StreamDecoder, incomplete_stream, tool_call
+from agent_otel.providers.base import (
+    HTTPModel,
+    HTTPOptions,
+    StreamDecoder,
+    incomplete_stream,
+    is_openai_reasoner,
+    tool_call,
+    url_of,
+)
 from agent_otel.providers.failures import error_from
 from agent_otel.results import ModelResponse, Usage
 from agent_otel.tools.tool import Tool
@@ -37,14 +44,13 @@ from agent_otel.tools.tool import Tool
 
 class _Responses(HTTPModel):
     format = "openai"
+    files_in_results = True
 
     def path(self, stream: bool) -> str:
         return "/responses"
 
     def encode_tools(self, tools: Toolset) -> list[Json]:
-        entries = [_function(tool) for tool in tools.loaded]
-        hosted = [tool.definitions.get(self.format) for tool in tools.hosted]
-        entries += [dict(definition) for definition in hosted if definition]
+        entries = [_function(tool) for tool in tools.loaded] + self.provider_tools(tools)
         if search := tools.search:
             entry: Json = {"type": "tool_search"}
             if search.mode == "local":
@@ -81,7 +87,7 @@ class _Responses(HTTPModel):
         if tools is not None:
             body["tools"] = tools
             if choice := request.tool_choice:
-                named = choice not in ("auto", "none", "required")
+                named = choice not in ("none", "required")
                 body["tool_choice"] = {"type": "function", "name": choice} if named else choice
         if output := request.output:
             body["text"] = {
@@ -97,8 +103,10 @@ class _Responses(HTTPModel):
             body["max_output_tokens"] = settings.max_tokens
         if settings.reasoning_effort:
             body["reasoning"] = {"effort": settings.reasoning_effort}
-        # A model that is reasoning refuses a temperature.
-        if settings.temperature is not None and settings.reasoning_effort in (None, "none"):
+        reasons = settings.reasoning_effort not in (None, "none")
+        # An Azure deployment's name does not tell which model it is.
+        refuses = reasons and (isinstance(self, AzureOpenAI) or is_openai_reasoner(self.model))
+        if settings.temperature is not None and not refuses:
             body["temperature"] = settings.temperature
         # Unstored reasoning can only be replayed encrypted. Models without any refuse the field.
         if self.options.get("store") is False and not self.model.startswith(("gpt-3", "gpt-4")):
@@ -139,15 +147,14 @@ class OpenAI(_Responses):
     span_attributes = {"openai.api.type": "responses"}  # noqa: RUF012
     supports_tool_search = defers_tools = True
 
-    def __init__(self, model: str, *, tool_search: bool = True, **common: Any) -> None:
+    def __init__(
+        self, model: str, *, tool_search: bool = True, **common: Unpack[HTTPOptions]
+    ) -> None:
         super().__init__(model, **common)
         self.supports_tool_search = self.defers_tools = tool_search
         if tool_search and self.options.get("store") is False:
             self.supports_tool_search = False
             self.no_search_reason = 'hosted search is not available with options={"store": False}'
-
-    def auth_headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"}
 
 
 class AzureOpenAI(_Responses):
@@ -174,14 +181,8 @@ class AzureOpenAI(_Responses):
     def auth_headers(self, key: str) -> dict[str, str]:
         return {"api-key": key}
 
-    def request_headers(self) -> dict[str, str]:
-        has_key = self.api_key or "api-key" in self._headers or self._has_own_key()
-        if not has_key and (urlsplit(self.base_url).hostname or "").endswith(".azure.com"):
-            raise ConfigurationError(
-                f"{self.provider}:{self.model} has no API key: "
-                "set AZURE_OPENAI_API_KEY or pass api_key=."
-            )
-        return super().request_headers()
+    def _at_vendor(self) -> bool:
+        return (urlsplit(self.base_url).hostname or "").endswith(".azure.com")
 
 
 # Requests.
@@ -205,7 +206,7 @@ def _deferred(tool: Tool) -> Json:
 def _content(part: Text | Attachment) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
-    url = part.url or f"data:{part.media_type};base64,{base64.b64encode(part.data or b'').decode()}"
+    url = url_of(part)
     if part.is_image:
         return {"type": "input_image", "image_url": url, "detail": "auto"}
     if part.url:
@@ -366,13 +367,13 @@ class _Stream(StreamDecoder):
     def __init__(self, model: HTTPModel, deltas: Deltas) -> None:
         super().__init__(deltas)
         self._model = model
-        self._done: dict[object, Json] = {}
+        self._done: list[Json] = []
         self._reply: ModelResponse | None = None
 
     def event(self, data: bytes) -> None:
         if data == b"[DONE]":
             return
-        event = codec.decode(data)
+        event = self.load(data)
         kind = event.get("type")
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self.deltas.text(event["delta"])
@@ -383,12 +384,14 @@ class _Stream(StreamDecoder):
         elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
             self.deltas.reasoning("\n\n")
         elif kind == "response.output_item.done":
-            self._done[event["item"].get("id") or len(self._done)] = event["item"]
+            self._done.append(event)
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             body = {"status": kind.removeprefix("response."), **event["response"]}
             # Some servers leave the items out here, having sent each already.
-            items = [self._done.get(item.get("id"), item) for item in body.get("output") or ()]
-            self._reply = self._model.decode({**body, "output": items or [*self._done.values()]})
+            if not body.get("output") or len(body["output"]) == len(self._done):
+                self._done.sort(key=lambda done: done.get("output_index") or 0)
+                body["output"] = [done["item"] for done in self._done]
+            self._reply = self._model.decode(body)
             self.finished = True
         elif kind == "error" or event.get("error"):
             raise error_from(event)

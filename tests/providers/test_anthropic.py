@@ -121,6 +121,13 @@ async def test_cached_tokens_are_part_of_the_input():
     assert result.usage == Usage(1204, 1, 1000, 200)
 
 
+async def test_an_advisors_tokens_are_not_billed_as_the_models():
+    advice = {"type": "advisor_message", "input_tokens": 2518, "output_tokens": 22}
+    usage = {"input_tokens": 2390, "output_tokens": 121, "iterations": [advice]}
+    result = await agent(anthropic(message(text("ok"), usage=usage))[0]).run("Hi")
+    assert result.usage == Usage(2390, 121)
+
+
 async def test_the_plainest_request():
     model, wire = anthropic(OK)
     await agent(model, instructions="Be brief.").run("Hi")
@@ -315,6 +322,7 @@ def budget(tokens):
     return {"type": "enabled", "budget_tokens": tokens}
 
 
+BINDING = "thinking-binding-controls-2026-08-01"
 ADAPTIVE = {"type": "adaptive"}
 DROP = {**ADAPTIVE, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 
@@ -353,6 +361,7 @@ async def test_settings_fit_the_model(name, effort, limit, expected):
         ({}, True),
         ({"base_url": "http://127.0.0.1:1"}, False),
         ({"headers": {"Anthropic-Beta": "another"}}, False),
+        ({"base_url": "http://127.0.0.1:1", "headers": {"Anthropic-Beta": f"a,{BINDING}"}}, True),
     ],
 )
 async def test_stale_thinking_is_waived_only_along_with_its_header(keywords, drops):

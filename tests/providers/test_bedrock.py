@@ -207,6 +207,27 @@ async def test_streamed_reasoning_and_server_tools_go_back_whole():
     ]
 
 
+async def test_a_stream_keeps_the_citations_images_and_new_blocks_that_a_plain_reply_does():
+    source = {"title": "Report", "sourceContent": [{"text": "Sales rose."}]}
+    whole = plain(
+        {"citationsContent": {"content": [{"text": "Up."}], "citations": [source]}},
+        {"image": {"format": "png", "source": {"bytes": "YWI="}}},
+        {"future": {"a": 1, "b": 2}},
+    )
+    pieces = stream(
+        delta(0, citation=source),
+        delta(0, text="Up."),
+        start(1, image={"format": "png"}),
+        *(delta(1, image={"source": {"bytes": piece}}) for piece in ("YQ==", "Yg==")),
+        start(2, future={"a": 1}),
+        delta(2, future={"b": 2}),
+        END,
+    )
+    model, _ = bedrock(whole, pieces)
+    expected, _ = await complete(model, whole)
+    assert (await complete(model, pieces))[0].message == expected.message
+
+
 THINKING = delta(0, reasoningContent={"text": "hm"})
 
 
@@ -354,6 +375,20 @@ async def test_claude_that_binds_its_thinking_is_told_to_drop_stale_blocks():
     await Agent(model, name="a").run("Hi")
     thinking = wire.sent[0]["additionalModelRequestFields"]["thinking"]
     assert thinking["block_binding"] == {"prefix_mismatch_behavior": "drop_block"}
+
+
+async def test_stale_blocks_are_not_waived_once_options_replace_the_beta():
+    wire, fields = recorded.Replay([OK]), {"anthropic_beta": ["another"]}
+    options = {"additionalModelRequestFields": fields}
+    model = Bedrock(
+        "claude-fable-5-1",
+        api_key="key",
+        region="eu-west-1",
+        http_client=wire.client,
+        options=options,
+    )
+    await Agent(model, name="a").run("Hi")
+    assert wire.sent[0]["additionalModelRequestFields"] == fields
 
 
 @pytest.mark.parametrize(("name", "points"), [(CLAUDE, [2, 2]), (NOVA, [2, 1]), (LLAMA, [0, 0])])

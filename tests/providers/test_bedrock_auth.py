@@ -111,6 +111,20 @@ async def test_expiring_credentials_are_renewed_while_the_loop_runs(config, tmp_
     assert len((tmp_path / "calls").read_text()) >= 3
 
 
+async def test_models_share_one_look_up_until_the_variables_change(monkeypatch, config, tmp_path):
+    answer = {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "s"}
+    (tmp_path / "answer").write_text(json.dumps(answer))
+    (tmp_path / "issue").write_text(f"cd {tmp_path}; echo >> calls; cat answer")
+    config.write_text(f"[default]\ncredential_process = sh {tmp_path}/issue\n")
+    await asyncio.gather(*(send(region="us-east-1") for _ in range(3)))
+    assert len((tmp_path / "calls").read_text()) == 1
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    (request,) = await send(region="us-east-1")
+    assert "Credential=another/" in request.headers["authorization"]
+
+
 async def test_a_credential_service_that_is_down_fails_over(config):
     config.write_text("[default]\ncredential_process = false\n")
     with pytest.raises(ProviderError, match="Cannot get AWS credentials"):

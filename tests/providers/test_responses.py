@@ -242,6 +242,14 @@ async def test_a_failed_response_reports_what_it_was_billed():
     assert raised.value.billed == Usage(10, 5)
 
 
+async def test_streamed_items_that_share_an_id_stay_apart():
+    calls = [function_call("ping", call_id=name, id="fc_0") for name in "ab"]
+    done = [{"type": "response.output_item.done", "item": item} for item in calls]
+    stream = sse(*done, {"type": "response.completed", "response": {"output": calls}})
+    reply, _ = await replies.parse(openai(stream)[0], stream)
+    assert [call.id for call in reply.tool_calls] == ["a", "b"]
+
+
 async def test_a_stream_may_leave_its_items_out_of_the_last_event():
     done = {"type": "response.output_item.done", "item": said("The answer")}
     stream = sse(DELTA, done, {"type": "response.completed", "response": {"output": []}})
