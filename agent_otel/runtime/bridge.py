@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -48,6 +49,9 @@ class Job(Generic[_T]):
         start: Callable[[], Coroutine[Any, Any, _T]],
         on_done: Callable[[], None],
     ) -> None:
+        self.done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """Resolved after `on_done` was called."""
+        self.done.set_running_or_notify_cancel()  # So that no waiter can cancel it.
         self._loop = loop
         self._on_done = on_done
         self._error: BaseException | None = asyncio.CancelledError()
@@ -83,20 +87,25 @@ class Job(Generic[_T]):
     def _end(self, task: asyncio.Task[None]) -> None:
         _running.discard(task)
         self._on_done()
+        self.done.set_result(None)
 
 
 _running: set[asyncio.Task[None]] = set()
 
 
-def submit(start: Callable[[], Coroutine[Any, Any, _T]], on_done: Callable[[], None]) -> Job[_T]:
+def submit(
+    start: Callable[[], Coroutine[Any, Any, _T]], on_done: Callable[[], None] = lambda: None
+) -> Job[_T]:
     """Start a coroutine on a loop that this thread does not block."""
     work = threads.current()
-    if work is not None and not work.left and asyncio._get_running_loop() is None:
+    if work is not None and asyncio._get_running_loop() is None:
         # A sync tool's loop is waiting for it. Sharing it shares its HTTP clients, and lets the
         # parent's cancellation reach the sub-agent.
-        job = Job(work.loop, start, on_done)
-        work.on_left.add(job.cancel)
-        return job
+        with work.lock:
+            if not work.left:
+                job = Job(work.loop, start, on_done)
+                work.jobs = {job, *(other for other in work.jobs if not other.done.done())}
+                return job
 
     try:
         host = _idle.pop()
@@ -114,13 +123,12 @@ def submit(start: Callable[[], Coroutine[Any, Any, _T]], on_done: Callable[[], N
 
 
 def run_sync(start: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
-    done = threading.Event()
-    job = submit(start, done.set)
+    job = submit(start)
     try:
-        done.wait()
+        job.done.result()
     except BaseException:  # Ctrl-C, or a worker's time limit.
         job.cancel()
-        done.wait()
+        job.done.result()
         raise
     return job.result()
 

@@ -37,41 +37,39 @@ class Channel:
         self.abandoned = False
         self.result: RunResult[Any] | None = None
         """Set before `AgentPrompted` is put, so that its consumer can read it."""
-        self.on_finish: list[Callable[[], None]] = []
-        self._wake_consumer: Callable[[], None] | None = None
+        self._readers: collections.deque[Callable[[], None]] = collections.deque()
         self._wake_run: Callable[[], None] | None = None
 
     def put(self, event: Event) -> None:
         self.events.append(event)
-        if self._wake_consumer:
-            self._wake()
+        if self._readers:
+            self._wake_readers()
 
     def finish(self) -> None:
         self.finished = True
-        self._wake()
-        for callback in self.on_finish:
-            callback()
+        self._wake_readers()
 
-    def _wake(self) -> None:
-        if wake := self._wake_consumer:
-            self._wake_consumer = None
+    def _wake_readers(self) -> None:
+        while self._readers:
+            try:
+                wake = self._readers.popleft()
+            except IndexError:  # Another thread was quicker.
+                return
             wake()
 
-    def want(self, wake: Callable[[], None]) -> bool:
-        """Ask for the next event. If this returns True, wait until `wake` is called."""
-        self._wake_consumer = wake
+    def want(self, wake: Callable[[], None]) -> None:
+        """Ask for the next event: `wake` is called when there is one, or will be none."""
+        self._readers.append(wake)
         if self.events or self.finished:  # It came from another thread just now.
-            self._wake_consumer = None
-            return False
-        if self._wake_run:
-            self._wake_run()
-        return True
+            self._wake_readers()
+        elif wake_run := self._wake_run:
+            wake_run()
 
     async def caught_up(self) -> None:
         """Wait until the consumer has seen every event and asked for more."""
         while True:
             future, self._wake_run = signal()
-            if self._wake_consumer and not self.events:
+            if self._readers and not self.events:
                 break
             await future
         self._wake_run = None

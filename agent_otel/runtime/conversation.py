@@ -9,7 +9,8 @@ from typing import Protocol
 
 from agent_otel.messages import ApprovalDecision, Message
 from agent_otel.runtime.run import Run
-from agent_otel.runtime.tool_calls import outlast, refusal
+from agent_otel.runtime.threads import outlast
+from agent_otel.runtime.tool_calls import refusal
 
 
 class Conversation(Protocol):

@@ -82,14 +82,14 @@ class RunStream(_Stream[Output_co]):
             self._start()
             while not (channel.events or channel.finished or self._closed):
                 future, wake = signal()
-                if channel.want(wake):
-                    try:
-                        await future
-                    except asyncio.CancelledError as cancelled:
-                        # Inside `async with`, a timed-out read may be tried again.
-                        if not self._entered:
-                            await self._close(cancelled)
-                        raise
+                channel.want(wake)
+                try:
+                    await future
+                except asyncio.CancelledError as cancelled:
+                    # Inside `async with`, a timed-out read may be tried again.
+                    if not self._entered:
+                        await self._close(cancelled)
+                    raise
         if (event := self._next()) is None:
             raise StopAsyncIteration
         return event
@@ -101,9 +101,7 @@ class RunStream(_Stream[Output_co]):
     async def _close(self, cause: BaseException | None) -> None:
         self._leave(cause)
         if self._job and not self._channel.finished:
-            future, wake = signal()
-            self._channel.on_finish.append(wake)
-            await future
+            await asyncio.wrap_future(self._job.done)
 
 
 class SyncRunStream(_Stream[Output_co]):
@@ -131,8 +129,8 @@ class SyncRunStream(_Stream[Output_co]):
             try:
                 while not (channel.events or channel.finished or self._closed):
                     self._ready.clear()
-                    if channel.want(self._ready.set):
-                        self._ready.wait()
+                    channel.want(self._ready.set)
+                    self._ready.wait()
             except KeyboardInterrupt as interrupt:
                 self._close(interrupt)
                 raise
@@ -147,7 +145,4 @@ class SyncRunStream(_Stream[Output_co]):
     def _close(self, cause: BaseException | None) -> None:
         self._leave(cause)
         if self._job:
-            done = threading.Event()
-            self._channel.on_finish.append(done.set)
-            if not self._channel.finished:
-                done.wait()
+            self._job.done.result()

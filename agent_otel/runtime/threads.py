@@ -9,7 +9,10 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from agent_otel.runtime.bridge import Job
 
 _T = TypeVar("_T")
 _IDLE_SECONDS = 60
@@ -25,7 +28,9 @@ class Work(Generic[_T]):
         self.loop = asyncio.get_running_loop()
         self.left = False
         """The caller was cancelled and no longer waits."""
-        self.on_left: set[Callable[[], None]] = set()
+        self.jobs: set[Job[Any]] = set()
+        """What the function is running on `loop`. Added to under `lock`, and only until `left`."""
+        self.lock = threading.Lock()
         self._function = function
         self._context = contextvars.copy_context()
         self._done: asyncio.Future[None] = self.loop.create_future()
@@ -43,11 +48,13 @@ class Work(Generic[_T]):
         try:
             await self._done
         except asyncio.CancelledError:
-            self.left = True
-            for callback in list(self.on_left):
-                callback()
+            with self.lock:
+                self.left = True
+            for job in self.jobs:
+                job.cancel()
+            await outlast(asyncio.gather(*[asyncio.wrap_future(job.done) for job in self.jobs]))
             raise
-        if self._error:
+        if self._error is not None:
             raise self._error
         return self._value
 
@@ -74,6 +81,19 @@ def resolve(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
+async def outlast(future: asyncio.Future[Any]) -> None:
+    """Wait for `future` even if cancelled meanwhile; the cancellation is raised afterwards."""
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    future.result()
+    if cancelled:
+        raise cancelled
+
+
 def _serve(inbox: queue.SimpleQueue[Work[Any]]) -> None:
     while True:
         try:
@@ -89,5 +109,10 @@ def _serve(inbox: queue.SimpleQueue[Work[Any]]) -> None:
         del work
 
 
+def _forget() -> None:
+    _idle.clear()
+    _local.work = None  # A tool that forks leaves its loop behind.
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_forget)

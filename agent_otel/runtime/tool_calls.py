@@ -19,7 +19,7 @@ from agent_otel.runtime.catalogue import Catalogue
 from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.run import Run
 from agent_otel.runtime.scopes import SearchScope, ToolScope
-from agent_otel.runtime.threads import Work
+from agent_otel.runtime.threads import Work, outlast
 from agent_otel.tools.tool import Tool
 
 NOT_RUN = "This call was not run."
@@ -63,7 +63,6 @@ class Batch:
             self._run.ledger.check(tool_calls=sum(not self._tools.is_search(c) for c in calls))
         for group in self._groups(calls):
             tasks = [asyncio.create_task(self._settle(call)) for call in group]
-            self._cancellable = set(tasks)
             try:
                 await asyncio.wait(tasks)
             except asyncio.CancelledError:
@@ -71,7 +70,7 @@ class Batch:
                     task.cancel()
                 await outlast(asyncio.gather(*tasks, return_exceptions=True))
                 raise
-            if self._error:
+            if self._error is not None:
                 raise self._error
 
     def _groups(self, calls: list[ToolCall]) -> Iterator[list[ToolCall]]:
@@ -84,6 +83,7 @@ class Batch:
             yield from ([call] for call in neighbours) if alone else [neighbours]
 
     async def _settle(self, call: ToolCall) -> None:
+        self._cancellable.add(asyncio.current_task())
         try:
             await (self._search(call) if self._tools.is_search(call) else self._invoke(call))
         except ToolError as error:
@@ -194,16 +194,3 @@ def _text(value: Any) -> str:
         return codec.encode(value).decode()
     except (TypeError, ValueError, RecursionError):  # The tool has acted: its result must count.
         return str(value)
-
-
-async def outlast(future: asyncio.Future[Any]) -> None:
-    """Wait for `future` even if cancelled meanwhile; the cancellation is raised afterwards."""
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    future.result()
-    if cancelled:
-        raise cancelled

@@ -158,3 +158,14 @@ def test_a_hand_written_generator_may_be_closed_from_another_thread(traces, capl
         thread.start()
         thread.join()
     assert_abandoned(traces, caplog)
+
+
+async def test_two_tasks_may_share_a_stream():
+    async def read(events):
+        return [event async for event in events]
+
+    async with asyncio.timeout(20), scripted(WORDS).stream("go") as events:
+        first, second = await asyncio.gather(read(events), read(events))
+    assert sorted(event.text for event in of(first + second, TextDelta)) == sorted(
+        event.text for event in of(scripted(WORDS).stream_sync("go"), TextDelta)
+    )

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,7 +156,10 @@ async def test_cancelling_a_parent_stops_a_sub_agent_in_a_sync_tool(traces):
 
     async def slow(request):
         asking.set()
-        await hang()
+        try:
+            await hang()
+        finally:
+            await asyncio.sleep(0.01)  # As closing a connection may.
 
     def audit() -> None:
         try:
@@ -168,6 +172,7 @@ async def test_cancelling_a_parent_stops_a_sub_agent_in_a_sync_tool(traces):
     task.cancel()
     await asyncio.wait([task])
 
+    assert not traces.open_spans and traces.spans[-1].name == "invoke_agent support"
     assert await asyncio.to_thread(stopped.wait, 20)
     assert traces.one("invoke_agent auditor").attributes["error.type"] == "CancelledError"
 
@@ -246,3 +251,17 @@ def test_a_hand_written_loop_in_a_tool_is_a_sub_agent_and_its_failure_shows(trac
     traces.assert_parent("invoke_agent legacy", "execute_tool own")
     assert traces.one("chat gpt-5.4").attributes["error.type"] == "ConnectionError"
     assert kinds(traces.events)[-4:] == ["StepFailed", "AgentFailed", "ToolFailed", "AgentFailed"]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_process_forked_by_a_sync_tool_can_run_an_agent():
+    def fan_out() -> int | None:
+        child = multiprocessing.get_context("fork").Process(
+            target=scripted("Hi.").run_sync, args=["x"], daemon=True
+        )
+        child.start()
+        child.join(20)
+        return child.exitcode
+
+    result = scripted(call("fan_out"), "Done.", tools=[fan_out]).run_sync("go")
+    assert result.messages[2].parts[0].content == "0"

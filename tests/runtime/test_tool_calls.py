@@ -204,3 +204,15 @@ def test_a_result_may_hold_attachments():
 
     [answer] = results(scripted(call("chart"), "Up.", tools=[chart]).run_sync("go").messages)
     assert (answer.content, answer.attachments) == ("Sales", (image,))
+
+
+def test_an_exception_that_is_falsy_still_ends_the_run(traces):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def check() -> None:
+        raise Problems
+
+    with pytest.raises(Problems):
+        scripted(call("check"), tools=[check]).run_sync("go")
