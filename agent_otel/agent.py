@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 import attrs
@@ -72,13 +73,19 @@ class Agent(Generic[Output]):
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        middleware = tuple(middleware)
         _expect(instructions=(instructions, str), description=(description, str))
         _expect(settings=(settings, Settings), failover=(failover, Failover))
         _expect(budget=(budget, Budget), tool_choice=(tool_choice, str))
         _expect(tools=(tools, Iterable), listeners=(listeners, Iterable))
+        _expect(middleware=(middleware, Iterable), redact=(redact, Callable))
+        middleware = tuple(middleware)
         for layer in middleware:
             _expect(middleware=(layer, Middleware))
+        if conversation_store is not None and not hasattr(conversation_store, "open"):
+            raise ConfigurationError(
+                "conversation_store takes a store, such as agent_otel.sql.SQLStore(url), "
+                f"not {type(conversation_store).__name__}."
+            )
         if not isinstance(retries, int) or retries < 0:
             raise ConfigurationError(f"retries is a whole number from 0, not {retries!r}.")
         check_switch(capture_content)
@@ -130,11 +137,7 @@ class Agent(Generic[Output]):
     async def run(
         self, prompt: Prompt | None = None, **options: Unpack[AgentRunOptions]
     ) -> RunResult[Output]:
-        """Run to the end.
-
-        Keywords: `history`, `conversation_id`, `invocation_id`, `attributes`, `deps`,
-        `decisions`, `origin` and `capture_content`.
-        """
+        """Run to the end."""
         check(self._plan, prompt, options)
         return await execute(self._plan, prompt, options)
 
@@ -191,9 +194,25 @@ class Agent(Generic[Output]):
         return result.output
 
 
-def _expect(**arguments: tuple[object, type]) -> None:
+def _spell_out_options(*methods: Any) -> None:
+    """Show `**options` keyword by keyword, for `help()` and `inspect.signature`."""
+    optional = "conversation_id invocation_id attributes deps decisions origin capture_content"
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in {"history": (), **dict.fromkeys(optional.split())}.items()
+    ]
+    for method in methods:
+        signature = inspect.signature(method)
+        *leading, _ = signature.parameters.values()
+        method.__signature__ = signature.replace(parameters=[*leading, *keywords])
+
+
+_spell_out_options(Agent.run, Agent.run_sync, Agent.stream, Agent.stream_sync)
+
+
+def _expect(**arguments: tuple[object, Any]) -> None:
     for name, (value, kind) in arguments.items():
-        if value is not None and not isinstance(value, kind):
+        if (value is not None or kind is Iterable) and not isinstance(value, kind):
             expected = "a list" if kind is Iterable else f"a {kind.__name__}"
             raise ConfigurationError(f"{name} takes {expected}, not {type(value).__name__}.")
 
@@ -217,6 +236,7 @@ def _step_budget(max_steps: int | None, tools: int) -> int:
         return min(25, max(5, math.ceil(1.5 * tools)))
     if not isinstance(max_steps, int) or max_steps < (2 if tools else 1):
         raise ConfigurationError(
-            f"max_steps={max_steps!r} is too few: an answer takes a step, and tools one more."
+            f"max_steps={max_steps!r} cannot work: give a whole number, "
+            "with a step for the answer and one more for tools."
         )
     return max_steps

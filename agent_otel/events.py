@@ -21,9 +21,15 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """The event as JSON-safe data, with its class name under `type`. Includes content."""
-        fields = {name: _json(name, getattr(self, name)) for name in attrs.fields_dict(type(self))}
-        # The round trip leaves only what any JSON library accepts: no NaN, no lone surrogate.
-        return dict(codec.decode(codec.encode({"type": type(self).__name__, **fields})))
+        data: dict[str, Any] = {"type": type(self).__name__}
+        for name in attrs.fields_dict(type(self)):
+            value = getattr(self, name)
+            try:
+                # The round trip leaves what any JSON library accepts: no NaN, no lone surrogate.
+                data[name] = codec.decode(codec.encode(_json(name, value)))
+            except (TypeError, ValueError, RecursionError):  # A tool may return anything.
+                data[name] = codec.clean(str(value))
+        return data
 
 
 def _json(name: str, value: Any) -> Any:
@@ -40,10 +46,7 @@ def _json(name: str, value: Any) -> Any:
     if isinstance(value, (RunResult, ModelResponse)):
         derived = ["text", "tool_calls"] if isinstance(value, ModelResponse) else []
         return {n: _json(n, getattr(value, n)) for n in [*attrs.fields_dict(type(value)), *derived]}
-    try:
-        return codec.to_builtins(value)
-    except (TypeError, RecursionError):
-        return str(value)
+    return value
 
 
 @attrs.frozen

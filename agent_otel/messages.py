@@ -53,6 +53,8 @@ class Attachment:
             )
         if (self.data is None) == (self.url is None):
             raise ConfigurationError("An Attachment takes exactly one of data= and url=.")
+        if isinstance(self.data, str):
+            raise ConfigurationError("An Attachment's data is bytes, not base64 text or a path.")
 
     @property
     def is_image(self) -> bool:
@@ -172,6 +174,8 @@ class Message:
     @classmethod
     def user(cls, prompt: Prompt) -> Message:
         pieces: Sequence[Any] = prompt if isinstance(prompt, (list, tuple)) else [prompt]
+        if not pieces:
+            raise ConfigurationError("The prompt is an empty list: give it text, or leave it out.")
         for piece in pieces:
             if not isinstance(piece, (str, Attachment)):
                 raise ConfigurationError(

@@ -66,7 +66,7 @@ class Resumption:
     def __init__(self, run: Run, tools: Catalogue, decisions: Mapping[str, Decision]) -> None:
         self._run = run
         self._tools = tools
-        last = run.messages[-1].parts if run.messages else ()
+        last = run.messages[-1].parts if len(run.messages) > 1 else ()
         requests = [part for part in last if type(part) is ApprovalRequest]
         waiting = [request.call_id for request in requests]
         if unknown := [key for key in decisions if key not in waiting]:
@@ -87,20 +87,27 @@ class Resumption:
 
     def _checked(self, call: ToolCall, decision: Decision) -> Approve | Deny:
         if isinstance(decision, bool):
-            return Approve() if decision else Deny()
+            decision = Approve() if decision else Deny()
         if not isinstance(decision, (Approve, Deny)):
             raise ConfigurationError(
                 f"The decision for {call.id!r} is a {type(decision).__name__}: "
                 "use True, False, Deny(...) or Approve(...)."
             )
-        if isinstance(decision, Approve) and decision.arguments is not None:
-            decision = Approve(codec.to_builtins(decision.arguments))
-            if tool := self._tools.by_name.get(call.name):
-                try:
-                    tool.bind(decision.arguments or {}, RunContext(self._run))
-                except ToolError as error:
-                    raise ConfigurationError(f"Cannot approve {call.id!r}: {error}") from error
-        return decision
+        if isinstance(decision, Deny):
+            return decision
+        if (tool := self._tools.by_name.get(call.name)) is None:
+            raise ConfigurationError(
+                f"Cannot approve {call.id!r}: this agent has no tool named {call.name!r}. "
+                "Resume with the agent that paused, or deny the call."
+            )
+        if decision.arguments is None:
+            return decision
+        arguments = codec.to_builtins(decision.arguments)
+        try:
+            tool.bind(arguments, RunContext(self._run))
+        except ToolError as error:
+            raise ConfigurationError(f"Cannot approve {call.id!r}: {error}") from error
+        return Approve(arguments)
 
     def record(self) -> Message:
         """Saved before any tool runs, so that the same decision cannot run it again."""

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from agent_otel import hooks
 from agent_otel.errors import ConfigurationError
-from agent_otel.messages import Message, Prompt
+from agent_otel.messages import Message, Part, Prompt, Role
 from agent_otel.model import Model
 from agent_otel.results import RunResult
 from agent_otel.runtime.approvals import Decision
 from agent_otel.runtime.channel import Channel
 from agent_otel.runtime.chat import require_price
 from agent_otel.runtime.context import RunContext, check_options
+from agent_otel.runtime.conversation import Conversation
 from agent_otel.runtime.loop import Loop
 from agent_otel.runtime.middleware import wrapped
 from agent_otel.runtime.plan import Plan
 from agent_otel.runtime.run import Run, RunOptions
+
+_ROLES, _PARTS = get_args(Role), frozenset(get_args(Part))
 
 
 class AgentRunOptions(RunOptions, total=False):
@@ -39,11 +43,24 @@ def check(plan: Plan, prompt: Prompt | None, options: AgentRunOptions) -> None:
                 "This agent's conversation_store keeps its history: "
                 "pass conversation_id=, not history=."
             )
-        if not all(type(message) is Message for message in history):
+        if not all(map(_is_message, history)):
             raise ConfigurationError(
                 "history takes Messages: use result.messages, load_messages(text), "
-                "or Message.user(...) and Message.assistant(...)."
+                "or Message.user(...) and Message.assistant(...). A system prompt is instructions=."
             )
+    if plan.store is not None and options.get("conversation_id") == "":
+        raise ConfigurationError(
+            "conversation_id is empty, so all who lack an id would share one history: "
+            "give an id, or None to store nothing."
+        )
+
+
+def _is_message(message: object) -> bool:
+    return (
+        type(message) is Message
+        and message.role in _ROLES
+        and _PARTS.issuperset(map(type, message.parts))
+    )
 
 
 async def execute(
@@ -54,9 +71,8 @@ async def execute(
     run = Run(plan.profile, prompt, options, only_model=only_model, channel=channel)
     run.messages = tuple(options.get("history") or ())
     layers = [layer.around_run for layer in plan.middleware]
-    converse = wrapped(
-        functools.partial(_converse, plan, models, run, options), layers, RunContext(run)
-    )
+    inner = functools.partial(_converse, plan, models, run, options)
+    converse = wrapped(inner, RunResult, layers, RunContext(run))
     budget = plan.profile.budget
     try:
         with run:
@@ -83,11 +99,17 @@ async def execute(
 async def _converse(
     plan: Plan, models: Sequence[Model], run: Run, options: AgentRunOptions, prompt: Prompt | None
 ) -> RunResult[Any]:
-    # Popped, since middleware may call again, and a decision is used once.
-    decisions = options.pop("decisions", None) or {}
-    conversation_id = options.get("conversation_id")
+    async with _open(plan, run, options.get("conversation_id")) as stored:
+        # Popped, since middleware may call again, and a decision is used once.
+        decisions = options.pop("decisions", None) or {}
+        return await Loop(plan, models, run, stored, decisions).run(prompt)
+
+
+def _open(
+    plan: Plan, run: Run, conversation_id: str | None
+) -> contextlib.AbstractAsyncContextManager[Conversation | None]:
     if plan.store is None or conversation_id is None:
-        return await Loop(plan, models, run, None, decisions).run(prompt)
+        return contextlib.nullcontext()
     run.holds = (plan.store, str(conversation_id))
     above = run.parent
     while above:
@@ -97,5 +119,4 @@ async def _converse(
                 "give it a conversation_id of its own, or none."
             )
         above = above.parent
-    async with plan.store.open(str(conversation_id)) as stored:
-        return await Loop(plan, models, run, stored, decisions).run(prompt)
+    return plan.store.open(str(conversation_id))

@@ -95,13 +95,9 @@ class Chain:
                 healthy and not any(breaker.available(models[i]) for i in waiting)
             )
             call = functools.partial(self._call, model, output, retries if last else 0)
+            ask = wrapped(call, ModelResponse, self._layers, RunContext(self._run), model)
             try:
-                if self._layers:
-                    reply = await wrapped(call, self._layers, RunContext(self._run), model)(
-                        request_for(model)
-                    )
-                else:
-                    reply = await call(request_for(model))
+                reply = await ask(request_for(model))
             except ProviderError as error:
                 errors.append(_named(error, model))
                 fatal = policy.verdict(error) == "fail"
@@ -119,7 +115,7 @@ class Chain:
                 self._current = index
                 if output and not output.sent:  # Middleware answered in the model's place.
                     output.text(reply.text)
-                return reply
+                return _with_distinct_ids(reply) if self._layers else reply
             finally:
                 breaker.release(model, self)
 
@@ -138,6 +134,8 @@ class Chain:
     async def _call(
         self, model: Model, output: Output | None, retries: int, request: ModelRequest
     ) -> ModelResponse:
+        if output:
+            output.retract()  # Middleware may ask again, and two answers are never spliced.
         price = getattr(model, "price", None)
         scope = ChatScope(self._run, model.provider, model.model, request, price=price, model=model)
         with scope as chat:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent_otel.errors import ConfigurationError, OutputError, StepLimitReached
-from agent_otel.messages import Message, Prompt, Text, ToolCall
+from agent_otel.messages import Message, Prompt, Text
 from agent_otel.model import Model, ModelRequest
 from agent_otel.results import ModelResponse, RunResult, StopReason
 from agent_otel.runtime import approvals
@@ -54,7 +54,9 @@ class Loop:
     async def run(self, prompt: Prompt | None) -> RunResult[Any]:
         run, history = self._run, self._history
         try:
-            return await self._steps(prompt)
+            result = await self._steps(prompt)
+            run.asked_at = None
+            return result
         except BaseException as error:
             history.answer_open_calls(NOT_RUN)
             if self._output and self._output.sent and not run.failure(error):
@@ -86,7 +88,9 @@ class Loop:
                         f"(max_steps={self._plan.max_steps})."
                     )
                 elif tools.needs_approval and (pending := await approvals.pause(run, tools, step)):
-                    return run.outcome(StopReason.APPROVAL, pending=pending)
+                    # Set now, so that the pause stands if the stream is left while it is saved.
+                    run.result = run.outcome(StopReason.APPROVAL, pending=pending)
+                    return run.result
                 else:
                     await self._call_tools(Batch(run, tools, reply.tool_calls))
                     self._count_step(reply)
@@ -97,11 +101,15 @@ class Loop:
         asked = None if prompt is None else Message.user(prompt)
         if resumption.calls:
             self._history.add(resumption.record())
-            self._release_choice(resumption.calls)
+            if self._tool_choice != "none":  # A forced choice was met before the pause.
+                self._tool_choice = None
             await self._call_tools(resumption.batch(step))
-        if asked:
+        # Middleware that retries a failed run gives its prompt again.
+        run, at = self._run, self._run.asked_at
+        if asked and (at is None or run.messages[at : at + 1] != (asked,)):
+            run.asked_at = len(run.messages)
             self._history.add(asked)
-        if not self._run.messages:
+        if not run.messages:
             raise ConfigurationError("There is nothing to answer: give a prompt or a history.")
 
     async def _ask(self, final: bool) -> ModelResponse:
@@ -144,11 +152,8 @@ class Loop:
             self._searches_left -= 1
         else:
             self._steps_left -= 1
-        self._release_choice(calls)
-
-    def _release_choice(self, calls: Sequence[ToolCall]) -> None:
         if self._tool_choice and any(
-            call.name in self._plan.tools.by_name and self._tool_choice in ("required", call.name)
+            call.name in tools.by_name and self._tool_choice in ("required", call.name)
             for call in calls
         ):
             self._tool_choice = None

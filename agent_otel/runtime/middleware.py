@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from agent_otel.errors import ConfigurationError
 from agent_otel.messages import Prompt
 from agent_otel.model import Model, ModelRequest
 from agent_otel.results import ModelResponse, RunResult
@@ -39,15 +40,22 @@ class Middleware:
 
 def wrapped(
     inner: Callable[[_In], Awaitable[_Out]],
+    returns: type[_Out],
     layers: Sequence[Callable[..., Awaitable[_Out]]],
     *leading: object,
 ) -> Callable[[_In], Awaitable[_Out]]:
     for layer in reversed(layers):
-        inner = functools.partial(_through, layer, leading, inner)
+        inner = functools.partial(_through, layer, returns, inner, *leading)
     return inner
 
 
-def _through(
-    layer: Callable[..., Awaitable[_Out]], leading: tuple[object, ...], inner: object, value: object
-) -> Awaitable[_Out]:
-    return layer(*leading, value, inner)
+async def _through(
+    layer: Callable[..., Awaitable[_Out]], returns: type[_Out], inner: object, *arguments: object
+) -> _Out:
+    value = await layer(*arguments, inner)
+    if not isinstance(value, returns):
+        raise ConfigurationError(
+            f"{layer.__qualname__} returned {type(value).__name__}: "
+            f"return a {returns.__name__}, such as the one from `await call_next(...)`."
+        )
+    return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from agent_otel.runtime.channel import Channel
     from agent_otel.runtime.scopes import ToolScope
 
-current: ContextVar[tuple[Run, ToolScope | None] | None] = ContextVar("agent_otel", default=None)
-"""The innermost run, and the tool call within it, if any."""
+current: ContextVar[Sequence[Any]] = ContextVar("agent_otel", default=())
+"""The innermost `Run`, and the `ToolScope` within it or None. Empty outside a run."""
 
 
 class RunOptions(TypedDict, total=False):
@@ -91,6 +91,8 @@ class Run:
         self._inherit(self.parent_tool.run if self.parent_tool else None, options)
 
         self.messages: tuple[Message, ...] = ()
+        self.asked_at: int | None = None
+        """Where in `messages` the prompt stands, until its turn has ended well."""
         self.captured: tuple[Message, ...] = ()
         """The messages that earlier `chat` spans already hold."""
         self.steps: list[ModelResponse] = []
@@ -207,7 +209,8 @@ class Run:
         if self.tracing:
             links = None if self._origin is None else spans.links_to(self._origin)
             self.span = self.tracing.start(f"invoke_agent {name}", self._opening(), links=links)
-        current.set((self, None))
+        self._place = [self, None]
+        current.set(self._place)
         if self.heard:
             parents = (tool.run.id, tool.id) if tool else (None, None)
             self.emit(events.PromptingAgent(self.id, name, self.prompt, *parents))
@@ -216,8 +219,9 @@ class Run:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if (now := current.get()) and now[0] is self:
             current.set(self._outer)
+        self._place.clear()  # A pooled connection keeps the context that opened it, for ever.
         if error is not None and self.failure(error) is None:
-            self.result, error = self.outcome(StopReason.ABANDONED), None
+            self.result, error = self.result or self.outcome(StopReason.ABANDONED), None
         if error is None:
             self.result = self.result or self.outcome(StopReason.COMPLETED)
         else:

@@ -1,6 +1,9 @@
+import itertools
+
 import pytest
 
 from agent_otel import (
+    Agent,
     ApprovalRequired,
     Approve,
     ConfigurationError,
@@ -12,7 +15,7 @@ from agent_otel import (
     load_messages,
     tool,
 )
-from agent_otel.testing import call
+from agent_otel.testing import FakeProvider, ScriptedModel, call
 
 from .support import add, of, results, scripted
 
@@ -114,3 +117,37 @@ def test_a_sub_agent_cannot_wait_for_approval(traces):
     with pytest.raises(ApprovalRequired):
         scripted(call("delegate"), tools=[delegate]).run_sync("go")
     traces.assert_tool_not_called("refund")
+
+
+def test_an_agent_without_the_tool_cannot_use_up_its_approval():
+    paused, history = pause()
+    with pytest.raises(ConfigurationError, match="no tool named 'refund'") as raised:
+        scripted().run_sync(history=history, decisions={paused.pending_approvals[0].id: True})
+    assert raised.value.messages == history
+
+
+def test_a_tool_that_was_forced_before_the_pause_is_not_forced_again():
+    model = ScriptedModel([call("add", a=1, b=1), call("refund", amount=500), "Done."])
+    agent = Agent(model, name="support", tools=[add, refund], tool_choice="add")
+    paused = agent.run_sync("go")
+    agent.run_sync(history=paused.messages, decisions={paused.pending_approvals[0].id: True})
+    assert [request.tool_choice for request in model.requests] == ["add", None, None]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    list(itertools.product(["openai", "chat", "anthropic", "gemini", "bedrock"], repeat=2)),
+)
+def test_a_pause_resumes_on_any_provider(traces, first, second):
+    calls = [call("add", a=1, b=1), call("refund", amount=500), call("refund", amount=600)]
+    fakes = {second: FakeProvider(second, ["Done."])}
+    fakes[first] = FakeProvider(first, [calls, "Done."])
+    before, after = (
+        Agent(fakes[f].model(), name="a", tools=[add, refund]) for f in (first, second)
+    )
+    paused = before.run_sync("go")
+    yes, no = (pending.id for pending in paused.pending_approvals)
+
+    history = load_messages(dump_messages(paused.messages))
+    assert after.run_sync("And?", history=history, decisions={yes: True, no: False}).text == "Done."
+    assert traces.tool_calls("refund") == [{"amount": 500}]

@@ -1,17 +1,27 @@
+import contextvars
+import gc
+import inspect
 import json
+import pickle
+import weakref
 
 import pytest
 
 from agent_otel import (
     Agent,
+    AgentError,
+    Attachment,
+    Budget,
     ConfigurationError,
     Message,
+    Middleware,
     ModelResponse,
     Settings,
     StartingStep,
     StepLimitReached,
     Tool,
     ToolCall,
+    ToolInvoked,
     Usage,
     dump_messages,
     listen,
@@ -21,7 +31,7 @@ from agent_otel import (
 from agent_otel.messages import Text
 from agent_otel.testing import ScriptedModel, call, reply
 
-from .support import add, kinds, of, results, scripted
+from .support import add, kinds, of, overloaded, results, scripted
 
 
 def test_a_run_has_the_same_tree_and_events_through_every_interface(run, traces):
@@ -222,6 +232,10 @@ def test_a_listener_that_raises_is_logged_without_its_message(caplog):
         ({"retries": -1}, "retries"),
         ({"capture_content": "false"}, "True, False or None"),
         ({"settings": {"temperature": 0}}, "Settings"),
+        ({"tools": None}, "takes a list"),
+        ({"middleware": Middleware()}, "takes a list"),
+        ({"redact": "card"}, "Callable"),
+        ({"conversation_store": "sqlite://"}, "SQLStore"),
     ],
 )
 def test_bad_configuration_is_refused_when_the_agent_is_built(options, message):
@@ -235,6 +249,9 @@ def test_bad_configuration_is_refused_when_the_agent_is_built(options, message):
         (None, {}, "nothing to answer"),
         (41, {}, "not int"),
         ("go", {"history": [{"role": "user"}]}, "takes Messages"),
+        ([], {}, "empty list"),
+        ("go", {"history": [Message("user", "Hello")]}, "takes Messages"),
+        ("go", {"history": [Message("system", [Text("Be brief.")])]}, "instructions="),
         ("go", {"attributes": ["a"]}, "must be a dict"),
     ],
 )
@@ -246,3 +263,55 @@ def test_bad_arguments_to_a_run_are_refused(run, prompt, options, message):
 def test_an_agent_is_immutable():
     with pytest.raises(AttributeError):
         scripted().name = "other"
+
+
+def test_an_attachment_refuses_text_for_data():
+    with pytest.raises(ConfigurationError, match="bytes"):
+        Attachment("image/png", "iVBORw0KGgo=")
+
+
+@pytest.mark.parametrize("method", ["run", "run_sync", "stream", "stream_sync"])
+def test_every_interface_shows_its_keywords_and_their_defaults(method):
+    parameters = inspect.signature(getattr(scripted(), method)).parameters
+    assert ", ".join(f"{name}={p.default}" for name, p in parameters.items()) == (
+        "prompt=None, history=(), conversation_id=None, invocation_id=None, attributes=None, "
+        "deps=None, decisions=None, origin=None, capture_content=None"
+    )
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    assert scripted("Hi.").run_sync(**{**defaults, "prompt": "go"}).text == "Hi."
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Agent([ScriptedModel([overloaded()]) for _ in "ab"], name="a", retries=0),
+        lambda: scripted("Hi.", budget=Budget(tokens=1)),
+        lambda: scripted(*["no"] * 3, output_type=int),
+    ],
+)
+def test_an_error_crosses_processes_whole(build):
+    with pytest.raises(AgentError) as raised:
+        build().run_sync("go")
+    error, copy = raised.value, pickle.loads(pickle.dumps(raised.value))
+    assert (type(copy), str(copy), repr(vars(copy))) == (type(error), str(error), repr(vars(error)))
+
+
+def test_an_event_is_json_whatever_the_tool_returned(traces):
+    def ring() -> list:
+        items = ["a"]
+        items.append(items)
+        return items
+
+    scripted(call("ring"), "Done.", tools=[ring]).run_sync("go")
+    assert of(traces.events, ToolInvoked)[0].to_dict()["result"] == "['a', [...]]"
+
+
+async def test_a_connection_that_outlives_a_run_does_not_keep_it_in_memory():
+    """asyncio gives each connection a copy of the context that opened it."""
+    connections, deps = [], set()
+    alive = weakref.ref(deps)
+    agent = scripted(lambda request: connections.append(contextvars.copy_context()) or "Hi.")
+    await agent.run("go", deps=deps)
+    del deps
+    gc.collect()
+    assert connections and alive() is None

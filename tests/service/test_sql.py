@@ -121,6 +121,11 @@ async def test_any_text_and_any_id_is_stored(url):
         assert (await store.read(conversation_id))[0].text == "é\0\ufffd :key 100%"
 
 
+async def test_an_empty_id_is_no_shared_conversation():
+    with pytest.raises(ConfigurationError, match="empty"):
+        await agent(SQLStore("sqlite://")).run("one", conversation_id="")
+
+
 async def test_runs_of_one_process_take_turns_in_order_of_arrival(url):
     store, prompts = SQLStore(url), [str(number) for number in range(15)]
     await asyncio.gather(*(agent(store, echo).run(p, conversation_id="c") for p in prompts))
