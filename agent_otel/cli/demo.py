@@ -23,6 +23,7 @@ from agent_otel.cli.back_office import BackOffice
 from agent_otel.errors import AgentError, ConfigurationError, ProviderError
 from agent_otel.model import Model
 from agent_otel.telemetry import otlp
+from agent_otel.telemetry.cost import has_price
 from agent_otel.telemetry.trace_files import Trace, parse_traces, to_otlp_json
 from agent_otel.testing import FakeProvider, call, search
 
@@ -77,6 +78,7 @@ def run(model: str | None, content: bool) -> Outcome:
     provider, spans = _tracer_provider(exporting), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(spans))
     answer = failure = None
+    has_price("openai", "gpt-5.4", None)  # Loads the price list, which would fill the waterfall.
     with _scripted() if model is None else contextlib.nullcontext(([model], model)) as models:
         try:
             agent = support_agent(models[0], models[1], provider)

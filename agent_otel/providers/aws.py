@@ -116,12 +116,14 @@ class Frames:
         """Bytes that belong to no whole frame yet."""
 
     def feed(self, chunk: bytes) -> Iterator[tuple[dict[str, Any], bytes]]:
-        self._buffer.add_data(chunk)
         self.pending += len(chunk)
         try:
-            for frame in self._buffer:
-                self.pending -= frame.prelude.total_length
-                yield frame.headers, frame.payload
+            # In slices, since botocore copies all that it holds for each frame.
+            for start in range(0, len(chunk), 8192):
+                self._buffer.add_data(chunk[start : start + 8192])
+                for frame in self._buffer:
+                    self.pending -= frame.prelude.total_length
+                    yield frame.headers, frame.payload
         except self._damage as error:
             message = f"A frame of the stream is damaged: {error}"
             raise ProviderError(message, code="corrupt_stream") from error

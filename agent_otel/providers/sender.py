@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import importlib
 import re
@@ -102,7 +103,10 @@ class _Silence:
     def start(self, limit: float) -> None:
         self.stop()
         self.limit, self.heard = limit, self._loop.time()
-        self._timer = self._loop.call_at(self.heard + limit, self._check, self.heard)
+        # A cancelled timer stays in the loop for a while, and must not keep the run's spans.
+        self._timer = self._loop.call_at(
+            self.heard + limit, self._check, self.heard, context=contextvars.Context()
+        )
 
     def stop(self) -> None:
         if self._timer:

@@ -66,8 +66,12 @@ class Resumption:
     def __init__(self, run: Run, tools: Catalogue, decisions: Mapping[str, Decision]) -> None:
         self._run = run
         self._tools = tools
-        last = run.messages[-1].parts if len(run.messages) > 1 else ()
-        requests = [part for part in last if type(part) is ApprovalRequest]
+        last = next((m for m in run.messages[:0:-1] if m.role != "user"), None)
+        requests = [part for part in last.parts if type(part) is ApprovalRequest] if last else []
+        if requests and last is not run.messages[-1]:
+            raise ConfigurationError(
+                "This history waits for approval: pass the new message as prompt=, with decisions=."
+            )
         waiting = [request.call_id for request in requests]
         if unknown := [key for key in decisions if key not in waiting]:
             raise ConfigurationError(

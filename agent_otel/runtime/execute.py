@@ -90,7 +90,7 @@ async def execute(
                         raise run.ledger.exceeded("seconds") from None
                     raise
     except asyncio.CancelledError:
-        if run.result is None:  # Otherwise the stream was left, and this is the partial result.
+        if not (channel and channel.abandoned):  # A stream that was left has a partial result.
             raise
     assert run.result
     return run.result

@@ -153,10 +153,10 @@ class Run:
                 channel.put(event)
 
     def failure(self, error: BaseException | None) -> BaseException | None:
-        """`error`, unless it only says that the stream's consumer has left."""
+        """`error`, unless it only says that this stream's consumer, or a parent's, has left."""
         if isinstance(error, GeneratorExit):
             return None
-        if self.channel and self.channel.abandoned and isinstance(error, asyncio.CancelledError):
+        if isinstance(error, asyncio.CancelledError) and any(c.abandoned for c in self._channels):
             return None
         return error
 

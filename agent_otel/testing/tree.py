@@ -99,6 +99,8 @@ def _place(pattern: Node, batch: list[Node], taken: dict[Node, Node], tried: set
     for node in sorted(batch, key=taken.__contains__):
         if node in tried or not _label_fits(pattern.label, node.label):
             continue
+        if node in taken and [*lines([taken[node]])] == [*lines([pattern])]:
+            continue  # Trading places with its twin gains nothing.
         if fits(pattern.children, node.children):
             tried.add(node)
             if node not in taken or _place(taken[node], batch, taken, tried):

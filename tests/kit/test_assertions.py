@@ -233,3 +233,12 @@ async def test_a_tool_that_the_agent_lacks_was_not_called(traces):
     traces.assert_tool_not_called("refund")
     with pytest.raises(AssertionError, match="never called"):
         traces.assert_tool_called("refund", order=41)
+
+
+def test_a_mismatch_among_a_thousand_like_siblings_is_an_ordinary_failure(traces):
+    with RunContext.start("a") as run:
+        for _ in range(1000):
+            with run.tool("t"):
+                pass
+    with pytest.raises(AssertionError):
+        traces.assert_tree("invoke_agent a" + "\n  execute_tool t" * 1001)

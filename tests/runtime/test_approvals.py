@@ -151,3 +151,9 @@ def test_a_pause_resumes_on_any_provider(traces, first, second):
     history = load_messages(dump_messages(paused.messages))
     assert after.run_sync("And?", history=history, decisions={yes: True, no: False}).text == "Done."
     assert traces.tool_calls("refund") == [{"amount": 500}]
+
+
+def test_a_message_added_by_hand_to_a_paused_history_is_refused():
+    _, history = pause()
+    with pytest.raises(ConfigurationError, match="as prompt="):
+        scripted(tools=[add, refund]).run_sync(history=[*history, history[0]])

@@ -169,3 +169,16 @@ async def test_two_tasks_may_share_a_stream():
     assert sorted(event.text for event in of(first + second, TextDelta)) == sorted(
         event.text for event in of(scripted(WORDS).stream_sync("go"), TextDelta)
     )
+
+
+async def test_a_sub_agent_is_abandoned_with_its_parents_stream(traces):
+    child = scripted(hang, name="auditor")
+    parent = scripted(call("auditor", prompt="x"), "unreached", tools=[child.as_tool()])
+    async with parent.stream("go") as events:
+        async for _ in events:
+            if len(traces.open_spans) == 6:
+                break
+
+    assert events.result.messages[-1].parts[0].is_error
+    assert [e.result.stop_reason for e in of(traces.events, AgentPrompted)] == ["abandoned"] * 2
+    assert all(span.status.is_unset for span in traces.spans)
