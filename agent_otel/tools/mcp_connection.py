@@ -39,19 +39,20 @@ _LOST = (
     exceptions.RequestTimeoutError,
     exceptions.SessionNotFoundError,
 )
+_TALKATIVE = """client mcp.client.stdio mcp.client.streamable_http mcp.shared.jsonrpc_dispatcher
+    httpx2 httpcore2.http11 httpcore2.http2"""
 
 
 def _without_content(record: logging.LogRecord) -> bool:
-    """The SDK logs whole messages when debugging, and quotes those that it cannot parse."""
+    """Tracebacks and records below WARNING quote messages, headers and URLs, which hold keys."""
     if threading.current_thread().name != _THREAD:
         return True
     record.exc_info = None
-    return record.levelno > logging.DEBUG
+    return record.levelno >= logging.WARNING
 
 
-for _name in ("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"):
+for _name in _TALKATIVE.split():
     logging.getLogger(_name).addFilter(_without_content)
-logging.getLogger("client").addFilter(_without_content)  # That of mcp.client.session.
 
 
 @attrs.define

@@ -130,6 +130,13 @@ def test_failures_reach_the_model_and_no_span_or_log(server, name, kind, traces,
     assert "card 4111" not in caplog.text + "".join(span.to_json() for span in traces.spans)
 
 
+def test_a_key_in_the_url_or_a_header_reaches_no_log(url, caplog):
+    caplog.set_level(logging.DEBUG)
+    with MCPServer.http(f"{url}/old?key=sesame", headers=KEY) as server:
+        assert ask(named(server, "add"), a=1, b=2).content == "3"
+    assert "sesame" not in caplog.text
+
+
 def test_a_call_that_times_out_leaves_the_connection_usable(server):
     assert "timed out" in ask(tool(named(server, "hang"), timeout=0.05)).content
     assert ask(named(server, "add"), a=1, b=2).content == "3"
