@@ -34,6 +34,7 @@ from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExportResult
 
 from agent_otel.errors import ConfigurationError
 from agent_otel.telemetry import otlp
+from agent_otel.telemetry.spans import report
 
 logger = logging.getLogger("agent_otel")
 
@@ -108,9 +109,9 @@ class Sender:
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             try:
                 self.send()
-            except Exception:
+            except Exception as error:  # Its text may quote a header.
                 self._losses += 1
-                logger.exception("Telemetry could not be exported.")
+                report(error)
             for done in flushes:
                 done.set()
 

@@ -102,7 +102,10 @@ class Target:
                 raise ConfigurationError(
                     f"OTEL_EXPORTER_OTLP_{name} names {path}, which does not exist."
                 )
-        return cls(signal, protocol, url)
+        target = cls(signal, protocol, url)
+        if not all(map(str.isprintable, target.headers.values())):  # The exporter would log it.
+            raise ConfigurationError("Each value in OTEL_EXPORTER_OTLP_HEADERS must be one line.")
+        return target
 
     @property
     def headers(self) -> dict[str, str]:

@@ -171,6 +171,7 @@ def test_a_bad_setting_is_named_and_leaves_setup_to_be_called_again(receiver):
             ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
             ("OTEL_EXPORTER_OTLP_ENDPOINT", "127.0.0.1:4318"),
             ("OTEL_EXPORTER_OTLP_CERTIFICATE", "missing.pem"),
+            ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%0Akey"),
             ("OTEL_METRICS_EXPORTER", "prometheus"),
             ("OTEL_BSP_MAX_QUEUE_SIZE", "many"),
         ]:
