@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agent_otel.telemetry.spans import report
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -100,12 +103,24 @@ def _tiers(
     provider: str, model: str, response_model: str | None, service_tier: str | None, minute: float
 ) -> tuple[_Rates, ...]:
     """A model's rates, longest prompts first. They change with the date and the time of day."""
-    snapshot = _snapshot()
-    if snapshot is None:
-        return ()
-    seller = snapshot.find_provider(None, PROVIDER_IDS[provider], None)
     # The name in the response comes first: the request's may be an alias or a deployment.
     names = filter(None, (response_model, model))
+    try:
+        snapshot = _snapshot()
+        return _look_up(snapshot, provider, names, service_tier, minute) if snapshot else ()
+    except Exception as error:  # Users upgrade the list by itself, and it must not fail a run.
+        report(error)
+        return ()
+
+
+def _look_up(
+    snapshot: DataSnapshot,
+    provider: str,
+    names: Iterable[str],
+    service_tier: str | None,
+    minute: float,
+) -> tuple[_Rates, ...]:
+    seller = snapshot.find_provider(None, PROVIDER_IDS[provider], None)
     found = (seller.find_model(name, all_providers=snapshot.providers) for name in names)
     info = next(filter(None, found), None)
     if info is None:

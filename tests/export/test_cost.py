@@ -35,6 +35,12 @@ async def test_an_own_price_beats_the_list_and_cached_tokens_default_to_its_inpu
     assert await run_cost("ollama", "llama3", price=Price(0, 0)) == 0
 
 
+async def test_a_price_list_that_raises_leaves_the_cost_unknown(monkeypatch, caplog):
+    monkeypatch.setattr(type(get_snapshot()), "find_provider", lambda *given: 1 / 0)
+    assert await run_cost("openai", "gpt-4o-from-a-broken-list") is None
+    assert "ZeroDivisionError" in caplog.text
+
+
 async def test_a_deployment_is_priced_as_the_model_that_answered():
     listed = await run_cost("azure.ai.openai", "gpt-4o")
     assert listed > 0
