@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from agent_otel import codec
@@ -37,7 +38,9 @@ _SWITCHES = (
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",
 )
 _SDK_LIMITS = ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
-_DATA_URL = re.compile(r"data:([\w.+/-]+);base64,[\w+/=-]*")
+_BYTES = (bytes, bytearray, memoryview)
+_DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w.=-]+)*?;base64,[\w+/=-]*")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _log = logging.getLogger("agent_otel")
 
 
@@ -64,15 +67,14 @@ class Content:
         self._put(into, name, lambda: self._scrub(str(text)), lambda text: text.encode())
 
     def value(self, into: codec.Json, name: str, value: object) -> None:
-        keep = (bytes, bytearray, memoryview)
-        self._put(into, name, lambda: self._scrub(codec.to_builtins(value, keep)))
+        self._put(into, name, lambda: self._scrub(value))
 
     def messages(self, into: codec.Json, name: str, messages: Iterable[Message]) -> None:
-        def build() -> list[codec.Json]:
-            shown = [{"role": m.role, "parts": self._parts(m.parts)} for m in messages]
-            return [message for message in shown if message["parts"] or message["role"] != "tool"]
-
-        self._put(into, name, build)
+        # A message takes over 16 bytes, so older ones than these could never fit.
+        newest = [m for m in messages if m.parts or m.role != "tool"][-self._limit // 16 :]
+        self._put(
+            into, name, lambda: [{"role": m.role, "parts": self._parts(m.parts)} for m in newest]
+        )
 
     def answer(self, into: codec.Json, message: Message, finish_reason: str) -> None:
         shell = {"role": "assistant", "finish_reason": finish_reason}
@@ -104,26 +106,56 @@ class Content:
         if len(data) > self._limit:
             into[names.CONTENT_CUT] = (*into.get(names.CONTENT_CUT, ()), name)
             size = self._limit
-            while len(data) > self._limit and size > 32:
+            marked = name in (names.TOOL_ARGUMENTS, names.TOOL_RESULT)  # No schema forbids it.
+            while len(data) > self._limit and size > 36:
                 size = size * 3 // 4
-                data = encode(_shrink(value, size, newest=name == names.INPUT_MESSAGES))
+                data = encode(_shrink(value, size, marked, newest=name == names.INPUT_MESSAGES))
             if len(data) > self._limit:
                 data = encode([] if isinstance(value, list) else CUT_MARK)
         into[name] = data.decode()
 
-    def _scrub(self, value: Any) -> Any:
+    def _scrub(self, value: Any, seen: Iterator[int] | None = None) -> Any:
+        """Redact a value, less what lies beyond the cap: `seen` counts the items passed."""
+        limit = self._limit
         if isinstance(value, str):
-            text = _DATA_URL.sub(r"<\1 data>", value)
-            return codec.clean(self._redact(text) if self._redact else text)
+            return codec.clean(self._redacted(_DATA_URL.sub(r"<\1 data>", value))[: limit + 1])
+        seen = seen or itertools.count()
         if isinstance(value, dict):
-            return {self._scrub(key): self._scrub(item) for key, item in value.items()}
+            if next(seen) > limit:
+                return CUT_MARK
+            pairs = zip(itertools.islice(value.items(), limit), seen, strict=False)
+            return {str(self._scrub(key)): self._scrub(item, seen) for (key, item), _ in pairs}
         if isinstance(value, (list, tuple)):
-            return [self._scrub(item) for item in value]
-        if isinstance(value, (bytes, bytearray, memoryview)):
+            items = itertools.takewhile(lambda _: next(seen) <= limit, value)
+            return [self._scrub(item, seen) for item in items]
+        if isinstance(value, _BYTES):
             return f"<{len(value)} bytes>"
         if self._redact and type(value) is int:  # A card number may well be one.
             return value if (text := self._redact(str(value))) == str(value) else text
-        return value
+        if value is None or type(value) in (int, float, bool):
+            return value
+        try:
+            plain = codec.to_builtins(value, _BYTES)
+        except (TypeError, ValueError, RecursionError):
+            plain = str(value)
+        return self._scrub(plain, seen)
+
+    def _redacted(self, text: str) -> str:
+        if not (redact := self._redact):
+            return text
+
+        def unescaped(literal: re.Match[str]) -> str:
+            plain = None
+            with contextlib.suppress(ValueError):
+                plain = "\\" in literal[0] and codec.decode(literal[0])
+            if plain and (hidden := redact(plain)) != plain:
+                return codec.encode(hidden).decode()
+            return literal[0]
+
+        # A tool's result is often JSON text, whose escapes would hide a secret from a pattern.
+        if text.startswith(("{", "[", '"')) and "\\" in text:
+            text = _JSON_STRING.sub(unescaped, text, self._limit)
+        return redact(text)
 
     def _parts(self, parts: Iterable[Part]) -> list[codec.Json]:
         shown = []
@@ -176,14 +208,17 @@ class Content:
         return None
 
 
-def _shrink(value: Any, size: int, newest: bool = False) -> Any:
+def _shrink(value: Any, size: int, marked: bool, newest: bool = False) -> Any:
     """Keep `size` characters of each string, and a matching number of each collection's items."""
     if isinstance(value, str):
         return value if len(value) <= size else value[:size] + CUT_MARK
     count = max(1, size // 16)
     if isinstance(value, list):
-        return [_shrink(item, size) for item in (value[-count:] if newest else value[:count])]
-    if isinstance(value, dict):  # Six keys keep every part of a message whole.
-        items = itertools.islice(value.items(), max(6, count))
-        return {_shrink(key, size): _shrink(item, size) for key, item in items}
+        kept = [_shrink(v, size, marked) for v in (value[-count:] if newest else value[:count])]
+        return [*kept, CUT_MARK] if marked and len(value) > count else kept
+    if isinstance(value, dict):
+        count = max(6, count)  # Six keys keep every part of a message whole.
+        items = itertools.islice(value.items(), count)
+        fields = {_shrink(key, size, marked): _shrink(item, size, marked) for key, item in items}
+        return fields | {CUT_MARK: None} if marked and len(value) > count else fields
     return value

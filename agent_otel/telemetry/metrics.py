@@ -35,7 +35,11 @@ def _metrics(provider: metrics.MeterProvider, breakers: BreakerStates) -> Metric
     # The API's own providers, the no-op and the proxy, record nothing.
     if type(provider).__module__.startswith("opentelemetry.metrics"):
         return None
-    return Metrics(provider.get_meter("agent_otel"), breakers)
+    try:
+        return Metrics(provider.get_meter("agent_otel"), breakers)
+    except Exception as error:
+        report(error)
+        return None
 
 
 def _harmless(record: Callable[_P, None]) -> Callable[_P, None]:

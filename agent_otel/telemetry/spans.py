@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +20,7 @@ from agent_otel.telemetry.content import DEFAULT_MAX_BYTES, Content
 
 MAX_CALLER_ATTRIBUTES = 64
 """The SDK keeps 128 attributes a span, and ours must fit."""
+MAX_CALLER_ITEMS = 64
 
 _log = logging.getLogger("agent_otel")
 _w3c = TraceContextTextMapPropagator()
@@ -33,7 +36,11 @@ def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
 def _tracer(provider: trace.TracerProvider) -> trace.Tracer | None:
     if isinstance(provider, trace.ProxyTracerProvider):
         return None
-    tracer = provider.get_tracer("agent_otel")
+    try:
+        tracer = provider.get_tracer("agent_otel")
+    except Exception as error:
+        report(error)
+        return None
     return None if isinstance(tracer, trace.NoOpTracer) else tracer
 
 
@@ -129,11 +136,16 @@ def caller_attributes(given: Mapping[str, Any]) -> codec.Json:
 
 
 def _value(value: object) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
     if isinstance(value, (bool, float)) or (isinstance(value, int) and abs(value) < 2**63):
         return value
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return [_value(item) for item in value if item is not None]
-    return label(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    try:
+        if isinstance(value, (list, tuple, set, frozenset)):
+            return [_value(v) for v in itertools.islice(value, MAX_CALLER_ITEMS) if v is not None]
+        return label(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    except Exception:  # Such as a database row whose session has closed.
+        return f"<{type(value).__name__}>"
 
 
 def origin_of(span: trace.Span) -> dict[str, str]:

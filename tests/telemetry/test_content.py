@@ -1,9 +1,11 @@
+import enum
 import json
 import logging
 import re
 
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 from agent_otel import Agent, Message, tool
@@ -79,10 +81,10 @@ def test_who_decides_on_capture(traces, monkeypatch, environment, agent, run, su
     assert (captured(traces, "support"), captured(traces, "child")) == expected
 
 
-def returning(value):
+def returning(value, **options):
     model = ScriptedModel([call("fetch"), "Done."])
     fetch = tool(lambda: value, name="fetch")
-    return Agent(model, name="a", tools=[fetch], capture_content=True).run_sync("Привіт")
+    return Agent(model, name="a", tools=[fetch], capture_content=True, **options).run_sync("Привіт")
 
 
 @pytest.mark.parametrize(
@@ -100,8 +102,27 @@ def test_large_content_is_capped_valid_and_marked_and_the_model_gets_it_whole(tr
         span["gen_ai.tool.call.result"],
         traces.all("chat *")[1].attributes["gen_ai.input.messages"],
     ):
-        assert 200 < len(text.encode()) <= 2048 and json.loads(text)
+        assert 200 < len(text.encode()) <= 2048 and json.loads(text) and "[truncated]" in text
     assert "Привіт" in traces.all("chat *")[0].attributes["gen_ai.input.messages"]
+
+
+def test_what_lies_beyond_the_cap_is_never_walked(traces):
+    seen = []
+    rows = [{"n": n, "name": "Ann"} for n in range(50_000)]
+    returning({"rows": rows, "total": 50_000}, redact=lambda text: seen.append(text) or text)
+
+    shown = json.loads(traces.one("execute_tool fetch").attributes["gen_ai.tool.call.result"])
+    assert shown["rows"][:9] == rows[:9] and shown["total"] == 50_000
+    assert len(seen) < 5000
+
+
+@pytest.mark.parametrize("write", [dict, json.dumps])
+def test_json_escapes_hide_no_secret_from_the_redactor(traces, write):
+    value = write({"note": 'Card:\n41114111, "Zoë"'})
+    returning(value, redact=lambda text: re.sub(r'\b\d{8}\b|"Zoë"', "#", text))
+
+    assert b"41114111" not in exported(traces) and b"Zo" not in exported(traces)
+    assert "Card:" in traces.all("chat *")[1].attributes["gen_ai.input.messages"]
 
 
 def test_the_cap_can_be_raised_and_never_passes_the_sdks_own(traces, monkeypatch):
@@ -119,6 +140,8 @@ def test_the_cap_can_be_raised_and_never_passes_the_sdks_own(traces, monkeypatch
         ("\ud83e", '"\ufffd"'),
         (b"\x89PNG", '"<4 bytes>"'),
         ("data:image/png;base64,iVBORw0KGgo=", '"<image/png data>"'),
+        ("data:image/svg+xml;charset=utf-8;base64,PHN2Zz4=", '"<image/svg+xml data>"'),
+        ({("eu", 2027): {3}}, """{"['eu', 2027]":[3]}"""),
         (None, "null"),
     ],
 )
@@ -153,6 +176,15 @@ def test_many_tools_messages_and_attributes_evict_nothing(traces):
     assert traces.one("chat m").attributes["gen_ai.usage.input_tokens"] > 0
 
 
+def test_a_callers_attributes_fail_no_run_and_swamp_no_batch(traces):
+    unprintable = type("Row", (), {"__str__": lambda self: 1 / 0})()
+    given = {"plan": enum.Enum("Plan", {"PRO": "pro"}).PRO, "row": unprintable, "ids": [7] * 9999}
+    scripted("Hi.").run_sync("go", attributes=given)
+
+    span = traces.one("chat m").attributes
+    assert (span["plan"], span["row"], span["ids"]) == ("pro", "<Row>", (7,) * 64)
+
+
 def test_a_redactor_that_raises_lets_nothing_through(traces):
     agent = scripted(SECRET, capture_content=True, redact=lambda text: 1 / 0)
     assert agent.run_sync(SECRET).text == SECRET
@@ -165,3 +197,11 @@ def test_a_broken_span_processor_fails_no_run(moment):
     provider.add_span_processor(type("Broken", (SpanProcessor,), {moment: lambda *a, **k: 1 / 0})())
     agent = scripted(call("add", a=1, b=1), "2", tools=[add], tracer_provider=provider)
     assert agent.run_sync("go").text == "2"
+
+
+def test_providers_that_give_no_tracer_or_meter_fail_no_run(caplog):
+    tracers, meters = TracerProvider(shutdown_on_exit=False), MeterProvider(shutdown_on_exit=False)
+    tracers.get_tracer = meters.get_meter = lambda name: 1 / 0
+    agent = scripted("Hi.", tracer_provider=tracers, meter_provider=meters)
+    assert agent.run_sync("go").text == "Hi."
+    assert caplog.text.count("ZeroDivisionError") == 2
