@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import re
 import types
@@ -13,9 +14,15 @@ from typing import Annotated, Any, Union
 EMPTY: Any = inspect.Parameter.empty
 
 _NAMES_CONTEXT = re.compile(r"""['"]?(None \| |(\w+\.)?Optional\[)?['"]?(\w+\.)*RunContext\b""")
-_SPHINX = re.compile(r"^:(param|arg|key|return|rtype|raise)", re.MULTILINE)
-_NUMPY = re.compile(r"^(Parameters|Returns|Raises)\n-{3,}$", re.MULTILINE)
-_REMARKS = ("Note", "Notes", "Warning", "Warnings", "Example", "Examples")
+
+# In each style of docstring, the sections that are no part of the description.
+_TITLES = "Args|Arguments|Keyword Args|Parameters|Params|Attributes|Returns|Yields|Raises"
+_INDENTED = r"(?:\n+[ \t].*)*"
+_SECTIONS = {
+    "rest": rf"^:(?:param|arg|key|type|return|rtype|raise).*{_INDENTED}",
+    "numpydoc": rf"^(?:{_TITLES})\n-{{3,}}$(?:\n(?!.+\n-{{3,}}$).*)*",
+    "google": rf"^(?:{_TITLES}):[ \t]*(?=\n+[ \t]){_INDENTED}",
+}
 
 
 class Injected:
@@ -94,31 +101,16 @@ def _is_context(hint: Any) -> bool:
 def read_docstring(docstring: str) -> tuple[str, Mapping[str, str]]:
     """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
     text = inspect.cleandoc(docstring).strip()
-    if "\n" not in text and not _SPHINX.match(text):
-        return text, {}
-    from docstring_parser import ParseError, google, numpydoc, rest
-
-    try:
-        if _SPHINX.search(text):
-            parsed = rest.parse("\n" + text)
-        elif _NUMPY.search(text):
-            parsed = numpydoc.parse("\n" + text)
-        else:
-            remarks = [google.Section(t, t.lower(), google.SectionType.SINGULAR) for t in _REMARKS]
-            keywords = google.Section("Keyword Args", "param", google.SectionType.MULTIPLE)
-            parser = google.GoogleParser([*google.DEFAULT_SECTIONS, *remarks, keywords])
-            parsed = parser.parse("\n" + text)
-    except ParseError:
-        return text, {}  # The model can still read it.
-    paragraphs = [(parsed.description or "").strip()] + [
-        f"{section.args[0].title()}: {section.description}"
-        for section in parsed.meta
-        if section.args[0].title() in _REMARKS and section.description
-    ]
-    described = {
-        name.strip(): parameter.description
-        for parameter in parsed.params
-        for name in parameter.arg_name.split(",")
-        if parameter.description
-    }
-    return "\n\n".join(filter(None, paragraphs)), described
+    described: dict[str, str] = {}
+    for style, pattern in _SECTIONS.items():
+        for section in re.findall(pattern, text, re.MULTILINE):
+            parser = importlib.import_module(f"docstring_parser.{style}")
+            try:
+                parsed = parser.parse("\n" + section.removeprefix("Keyword "))
+            except RuntimeError:  # Its ParseError. The model can still read the text.
+                continue
+            text = text.replace(section, "", 1)
+            for parameter in filter(lambda p: p.description, parsed.params):
+                for name in parameter.arg_name.split(","):
+                    described[name.strip()] = parameter.description
+    return re.sub(r"\n{3,}", "\n\n", text).strip(), described

@@ -150,7 +150,9 @@ def _define(fn: Any, name: str) -> _Definition:
     description, described = callables.read_docstring(_docstring(fn))
     properties = {key: dict(value) for key, value in shape.schema["properties"].items()}
     for key in filter(properties.__contains__, hints):
-        notes = getattr(hints[key], "__metadata__", ())
+        hint = hints[key]
+        sides = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+        notes = [note for side in sides for note in getattr(side, "__metadata__", ())]
         own = [n if isinstance(n, str) else getattr(n, "description", None) for n in notes]
         if text := next(filter(None, own), None) or described.get(key):
             properties[key]["description"] = text
@@ -184,16 +186,15 @@ def _hint(parameter: inspect.Parameter, fn: Any, name: str) -> Any:
             f"{where} has a hint that cannot be resolved: {error}. Define or import the type at "
             "the top level of the function's module, outside `if TYPE_CHECKING`."
         ) from error
-    if _is_field(parameter):
-        return Annotated[hint, parameter.default]
-    if parameter.default is None and typing.get_origin(hint) is not Annotated:
-        return typing.Optional[hint]  # noqa: UP045 - not every hint supports `|`
-    return hint
+    is_field = _is_field(parameter)
+    default = parameter.default.default if is_field else parameter.default
+    bare = hint.__origin__ if typing.get_origin(hint) is Annotated else hint
+    if default is None and type(None) not in typing.get_args(bare):
+        hint = typing.Optional[hint]  # noqa: UP045 - not every hint supports `|`
+    return Annotated[hint, parameter.default] if is_field else hint
 
 
-_known_shape = functools.lru_cache(maxsize=1024)(
-    lambda fields: shapes.shape_of(shapes.record(dict(fields)))
-)
+_known_shape = functools.lru_cache(maxsize=1024)(lambda fields: shapes.shape_of(dict(fields)))
 
 
 def _shape(fields: tuple[tuple[str, Any], ...]) -> shapes.Shape:

@@ -83,7 +83,7 @@ def _describe(output_type: Any) -> tuple[shapes.Shape, bool, Json | None]:
         shape = shapes.shape_of(output_type)
         wrapped = shape.schema.get("type") != "object"
         if wrapped:
-            shape = shapes.shape_of(shapes.record({_WRAPPER: output_type}))
+            shape = shapes.shape_of({_WRAPPER: output_type})
     except TypeError as error:
         raise ConfigurationError(
             f"output_type {output_type!r} has no JSON Schema ({error}). Use a dataclass, attrs "

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
 import sys
+import types
 import typing
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 import attrs
 import msgspec
+from msgspec import inspect as mi
 
 from agent_otel import codec
 from agent_otel.codec import Json
@@ -36,14 +40,15 @@ class Shape:
 
 
 def shape_of(hint: Any) -> Shape:
-    """Raise `TypeError` when JSON cannot describe the hint."""
+    """Raise `TypeError` when JSON cannot describe the hint. A dict of hints is an object."""
     try:
-        return _by_pydantic(hint) if uses_pydantic(hint) else _by_msgspec(hint)
+        hint = _record(hint) if isinstance(hint, dict) else hint
+        return _by_pydantic(hint) if uses_pydantic(hint) else _by_msgspec(_decodable(hint))
     except (NameError, RuntimeError, ValueError, ImportError) as error:
         raise TypeError(str(error)) from error
 
 
-def record(fields: dict[str, Any]) -> Any:
+def _record(fields: dict[str, Any]) -> Any:
     """A TypedDict, whose keys may be any strings."""
     if any(map(uses_pydantic, fields.values())):
         import typing_extensions  # Before Python 3.12, pydantic takes no other TypedDict.
@@ -52,6 +57,7 @@ def record(fields: dict[str, Any]) -> Any:
         made = make("Fields", fields)
         made.__pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}
         return made
+    fields = {name: _decodable(hint) for name, hint in fields.items()}
     return typing.TypedDict("Fields", fields)  # type: ignore[operator]
 
 
@@ -90,6 +96,44 @@ def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
         yield from _parts(part, seen)
 
 
+class _Either(type):
+    """Stands for a union that msgspec cannot tell apart, such as `Cat | Dog` or `str | Path`."""
+
+    options: list[Shape]
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True
+
+    def __call__(cls, value: Any) -> Any:
+        problems = []
+        for option in cls.options:
+            try:
+                return option.convert(value)
+            except ValueError as error:
+                problems.append(str(error))
+        raise ValueError(f"No alternative fits ({'; '.join(problems)})")
+
+
+def _decodable(hint: Any) -> Any:
+    """The same hint in terms that msgspec takes. The fields of classes are left as they are."""
+    origin, given = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return hint
+    args = tuple(map(_decodable, given))
+    if origin in (typing.Union, types.UnionType):
+        union = typing.Union[args]  # type: ignore[valid-type]  # noqa: UP007
+        with contextlib.suppress(TypeError):
+            return msgspec.json.Decoder(union).type
+        # A string is kept as it came wherever the union allows it.
+        options = [_by_msgspec(a, exact=True) for a in sorted(args, key=lambda a: a is not str)]
+        if any("$defs" in option.schema for option in options):
+            return union
+        return _Either("Either", (), {"options": options})
+    if origin is Iterable:
+        return types.GenericAlias(list, args or Any)
+    return hint if args == given else origin[args if len(args) > 1 else args[0]]
+
+
 def _other_value(kind: type, value: Any) -> Any:
     return value if kind is object else kind(value)
 
@@ -97,18 +141,22 @@ def _other_value(kind: type, value: Any) -> Any:
 def _other_schema(kind: type) -> Json:
     if kind is object:
         return {"title": "Anything"}  # msgspec takes an empty schema for a refusal.
+    if isinstance(kind, _Either):
+        return {"anyOf": [option.schema for option in kind.options]}
     if issubclass(kind, PurePath):
         return {"type": "string"}
     raise TypeError(f"{kind.__qualname__} is not made of JSON values")
 
 
-def _by_msgspec(hint: Any) -> Shape:
+def _by_msgspec(hint: Any, *, exact: bool = False) -> Shape:
     # Models write 41 as "41" or 41.0, so conversion is lax. But a NaN passes every `x > limit`
     # guard, so input that could become one is read strictly.
     lax, strict = (
-        msgspec.json.Decoder(hint, strict=strict, dec_hook=_other_value) for strict in (False, True)
+        msgspec.json.Decoder(hint, strict=strict, dec_hook=_other_value) for strict in (exact, True)
     )
-    schema = _tidy(_in_written_order(msgspec.json.schema(hint, schema_hook=_other_schema), hint))
+    raw = msgspec.json.schema(hint, schema_hook=_other_schema)
+    _complete(mi.type_info(hint), raw, raw, set())
+    schema = _tidy(raw)
 
     def convert(value: Any) -> Any:
         _refuse_unknown_keys(value, schema, schema, "$")
@@ -118,16 +166,35 @@ def _by_msgspec(hint: Any) -> Shape:
     return Shape(schema, convert)
 
 
-def _in_written_order(schema: Json, hint: Any) -> Json:
-    """msgspec sorts a TypedDict's keys, but a model fills fields in the schema's order."""
-    kinds = [part for part in _parts(hint, set()) if hasattr(part, "__required_keys__")]
-    orders = {frozenset(kind.__annotations__): kind.__annotations__ for kind in kinds}
-    for node in schema.get("$defs", {}).values():
-        fields = node.get("properties", {})
-        if list(fields) == sorted(fields) and (order := orders.get(frozenset(fields))):
-            node["properties"] = {name: fields[name] for name in order}
-            node["required"] = [name for name in order if name in node.get("required", ())]
-    return schema
+def _complete(kind: Any, node: Json, root: Json, seen: set[tuple[int, int]]) -> None:
+    """Add what a model needs and msgspec leaves out: times' formats, and the order of keys."""
+    if "$ref" in node:
+        node = root["$defs"][node["$ref"].removeprefix(_DEFS)]
+    if (id(kind), id(node)) in seen:
+        return
+    seen.add((id(kind), id(node)))
+    fields = node.get("properties", {})
+    inner: Iterable[tuple[Any, Any]] = ()
+    match kind:
+        case mi.DateTimeType() | mi.TimeType() if node.get("type") == "string":
+            node["format"] = "time" if isinstance(kind, mi.TimeType) else "date-time"
+        case mi.Metadata():
+            inner = [(kind.type, node)]
+        case mi.UnionType():
+            inner = itertools.product(kind.types, node.get("anyOf", ()))
+        case mi.CollectionType():
+            inner = [(kind.item_type, node.get("items"))]
+        case mi.DictType():
+            inner = [(kind.value_type, node.get("additionalProperties"))]
+        case mi.TypedDictType() | mi.DataclassType() | mi.StructType():
+            inner = [(field.type, fields.get(field.encode_name)) for field in kind.fields]
+    if isinstance(kind, mi.TypedDictType) and fields:
+        order = (typing.get_origin(kind.cls) or kind.cls).__annotations__
+        node["properties"] = {name: fields[name] for name in order}
+        node["required"] = [name for name in order if name in node.get("required", ())]
+    for part, child in inner:
+        if isinstance(child, dict):
+            _complete(part, child, root, seen)
 
 
 def _refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str) -> None:

@@ -103,7 +103,7 @@ class Tool:
             return self._signature.convert(arguments)
         except ConfigurationError:
             raise
-        except (ValueError, RecursionError) as error:
+        except (ValueError, AssertionError, RecursionError) as error:
             raise ToolError(
                 f"Invalid arguments for {self.name}: {error}. Correct them and call it again."
             ) from None

@@ -10,6 +10,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NewType, Optional, TypedDict
 
@@ -162,8 +163,9 @@ def test_plain_tools_load_no_heavy_package():
         "Args:\n    order (int): Its number.\n\nReturns:\n    A receipt.",
         "Parameters\n----------\norder : int\n    Its number.\n\nReturns\n-------\nstr\n    Done.",
         ":param order: Its number.\n:returns: A receipt.",
+        "Args:\n    order: Its number.\n\nKeyword Args:\n    quiet: Send no email.",
     ],
-    ids=["google", "numpy", "sphinx"],
+    ids=["google", "numpy", "sphinx", "keywords"],
 )
 def test_docstring_styles(sections):
     def cancel(order: int): ...
@@ -182,9 +184,63 @@ def test_a_warning_after_the_arguments_reaches_the_model():
 
         Warning:
             Ask first.
+
+        Returns:
+            A receipt.
+
+        Never call it twice.
         """
 
-    assert tool(cancel).description == "Cancel an order.\n\nWarning: Ask first."
+    assert tool(cancel).description == (
+        "Cancel an order.\n\nWarning:\n    Ask first.\n\nNever call it twice."
+    )
+
+
+@dataclasses.dataclass
+class Slot:
+    at: datetime.datetime | None
+    daily: list[datetime.time]
+
+    def __post_init__(self):
+        assert self.daily, "Give a time"
+
+
+def test_times_name_their_format_at_any_depth():
+    def book(start: datetime.datetime, slots: dict[str, Slot]): ...
+
+    start, slots = tool(book).parameters["properties"].values()
+    at, daily = slots["additionalProperties"]["properties"].values()
+    assert start == at["anyOf"][0] == {"type": "string", "format": "date-time"}
+    assert daily["items"] == {"type": "string", "format": "time"}
+
+
+def test_an_assertion_in_a_class_goes_back_to_the_model():
+    def book(slot: Slot): ...
+
+    assert "Give a time" in ask(book, slot={"at": None, "daily": []}).content
+
+
+@pytest.mark.parametrize(
+    ("hint", "given", "expected"),
+    [
+        (Path | str, "https://a//b", "https://a//b"),
+        (Speed | str | None, None, None),
+        (list[int] | list[str], ["1"], ["1"]),
+        (datetime.datetime | datetime.date, "2027-01-02", datetime.date(2027, 1, 2)),
+        (list[Line | Address], [{"street": "Main"}], [Address("Main")]),
+        (Annotated[Address | Line, "either"], PARCEL["lines"][0], {"title": "Tea", "count": 1}),
+        (Iterable[int], [1], [1]),
+    ],
+    ids=str,
+)
+def test_unions_of_alike_types_take_the_member_that_fits(hint, given, expected):
+    def take(value):
+        return repr(value)
+
+    take.__annotations__["value"] = hint
+    jsonschema.validate({"value": given}, tool(take).parameters)
+    assert ask(take, value=given).content == repr(expected)
+    assert ask(take, value={"street": "Main", "flor": 3}).is_error
 
 
 @pytest.mark.parametrize(
@@ -224,10 +280,15 @@ def test_object_stands_for_any_value():
 
 
 def test_a_default_of_none_accepts_null():
-    def find(limit: int = None):  # noqa: RUF013
+    def find(limit: int = None, page: Annotated[int, "from 1"] = None):  # noqa: RUF013
         return repr(limit)
 
-    assert ask(find, limit=None).content == "None"
+    def count(limit: int = Field(None, ge=1)):
+        return repr(limit)
+
+    assert ask(find, limit=None, page=None).content == ask(count, limit=None).content == "None"
+    assert tool(find).parameters["properties"]["page"]["description"] == "from 1"
+    assert ask(count, limit=0).is_error
 
 
 def test_a_tool_cannot_change_the_history():
@@ -359,6 +420,7 @@ def test_schemas_are_reused_without_keeping_a_request_alive():
 def no_hint(order): ...
 def unresolved(amount: Hidden): ...
 def unresolved_inside(price: Broken): ...
+def unresolved_in_union(price: Broken | None): ...
 def no_schema(order: int, shop: Shop): ...
 def no_pydantic_schema(guest: Guest, shop: Shop): ...
 def mixed(guest: Guest, address: Address): ...
@@ -378,6 +440,7 @@ async def async_generator():
         (no_hint, {}, "'order' of tool 'no_hint' has no type hint"),
         (unresolved, {}, "'amount'.*'Hidden' is not defined.*TYPE_CHECKING"),
         (unresolved_inside, {}, "'price'.*'Hidden'"),
+        (unresolved_in_union, {}, "'price'.*'Hidden'"),
         (no_schema, {}, "'shop'.*no JSON Schema.*deps"),
         (no_pydantic_schema, {}, "'shop'.*no JSON Schema"),
         (mixed, {}, "attrs"),
