@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
 import msgspec
@@ -23,6 +24,8 @@ def _plain(value: object) -> object:
         return value.model_dump(mode="json")
     if hasattr(value, "tolist"):  # NumPy's str() leaves elements out
         return value.tolist()
+    if isinstance(value, (KeysView, ValuesView, ItemsView, deque, range)):
+        return list(value)
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 

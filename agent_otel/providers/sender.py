@@ -20,7 +20,7 @@ from agent_otel.messages import Reasoning, Text, ToolCall
 from agent_otel.model import Deltas
 from agent_otel.providers import loops, urls
 from agent_otel.providers.failures import CODE, error_from
-from agent_otel.providers.redaction import redactor
+from agent_otel.providers.redaction import hide_query, redactor
 from agent_otel.results import NO_USAGE, ModelResponse, Raw
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ class Endpoint:
         self.port = self.url.port
         self.proxy = None if model.http_client else urls.proxy_for(self.url)
         self.headers = {"content-type": "application/json", **checked_headers(headers)}
+        if self.url.query:
+            hide_query(str(_parsed(self.url.root)))
         if self.url.login:
             self.headers["authorization"] = self.url.basic_auth
         if not model.http_client:

@@ -163,7 +163,7 @@ class ChatScope:
             names.OPERATION: "execute_tool",
             names.TOOL_NAME: name,
             names.TOOL_TYPE: "extension",
-            names.TOOL_CALL_ID: spans.label(call.id),
+            names.TOOL_CALL_ID: failure.identifier(call.id) or "unknown",
             names.AGENT_NAME: self._run.profile.name,
         }
         if self._run.tracing and (

@@ -41,7 +41,7 @@ class StepScope:
         if self._span:
             attributes: codec.Json = {
                 names.TOOL_NAME: event.name,
-                names.TOOL_CALL_ID: spans.label(event.id),
+                names.TOOL_CALL_ID: failure.identifier(event.id) or "unknown",
             }
             kind = "requested"
             if isinstance(event, events.ToolApprovalResolved):
@@ -110,8 +110,8 @@ class ToolScope:
                 names.TOOL_INVOCATION_ID: self.id,
                 names.TOOL_DEFERRED: self._deferred,
             }
-            if self.call_id:
-                attributes[names.TOOL_CALL_ID] = spans.label(self.call_id)
+            if call_id := failure.identifier(self.call_id):
+                attributes[names.TOOL_CALL_ID] = call_id
             if tool and tool.description:
                 attributes[names.TOOL_DESCRIPTION] = spans.label(tool.description)
             self.span = run.tracing.start(f"execute_tool {self._shown}", attributes)
@@ -167,7 +167,8 @@ class SearchScope:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         run, found = self._run, tuple(self.found)
         if self._span:
-            attributes: codec.Json = {names.TOOLS_FOUND: [*filter(failure.identifier, found)]}
+            known = [name for name in found if name in run.profile.tool_names]
+            attributes: codec.Json = {names.TOOLS_FOUND: known}
             if self._span.content:
                 self._span.content.text(attributes, names.SEARCH_QUERY, self._query)
             self._span.end(attributes, run.failure(error))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import functools
 import inspect
 import itertools
@@ -126,8 +127,8 @@ class Batch:
 
     async def _call(self, tool: Tool, handler: Callable[[], Any], scope: ToolScope) -> Any:
         if tool.is_async:
-            return await handler()
-        work, task = Work(handler), asyncio.current_task()
+            return _drawn(await handler())
+        work, task = Work(lambda: _drawn(handler())), asyncio.current_task()
         self._cancellable.discard(task)  # When a sibling fails, a thread's result is waited for.
         try:
             value = await work.run()
@@ -135,7 +136,7 @@ class Batch:
             if work.left:
                 scope.leave_thread()
         self._cancellable.add(task)
-        return await value if inspect.isawaitable(value) else value
+        return _drawn(await value) if inspect.isawaitable(value) else value
 
     async def _search(self, call: ToolCall) -> None:
         search, query = self._tools.search, search_query(call.arguments)
@@ -177,6 +178,11 @@ async def _within(timer: asyncio.Timeout, work: Awaitable[Any], tool: Tool) -> A
     raise ToolTimeout(f"{tool.name} timed out after {tool.timeout} s. It may have taken effect.")
 
 
+def _drawn(value: Any) -> Any:
+    """A lazy result does its work when read, which belongs inside the tool's span and thread."""
+    return list(value) if isinstance(value, Iterator) and not inspect.isawaitable(value) else value
+
+
 def _result(call: ToolCall, value: Any) -> ToolResult:
     pieces = value if isinstance(value, (list, tuple)) else [value]
     if attachments := tuple(piece for piece in pieces if type(piece) is Attachment):
@@ -190,7 +196,9 @@ def _text(value: Any) -> str:
         return str.__str__(value)
     if isinstance(value, (bytes, bytearray)):
         return "data:application/octet-stream;base64," + base64.b64encode(value).decode()
-    try:
+    # The tool has acted, so its result must count, whatever it is.
+    with contextlib.suppress(Exception):
         return codec.encode(value).decode()
-    except (TypeError, ValueError, RecursionError):  # The tool has acted: its result must count.
+    with contextlib.suppress(Exception):
         return str(value)
+    return f"<{type(value).__name__}>"

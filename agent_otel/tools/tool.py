@@ -14,7 +14,7 @@ import attrs
 
 from agent_otel.codec import Json
 from agent_otel.errors import ConfigurationError, ToolError
-from agent_otel.tools import callables
+from agent_otel.tools import callables, shapes
 from agent_otel.tools.arguments import Signature, fit_predicate, from_schema
 from agent_otel.tools.callables import Injected
 
@@ -26,6 +26,13 @@ _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 def legal_name(name: str) -> str:
     """The nearest name that providers accept."""
     return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
+
+
+def _from_gemini(schema: Json) -> Json:
+    """Gemini's own declarations write types in capitals."""
+    if isinstance(kind := schema.get("type"), str):
+        schema = {**schema, "type": kind.lower()}
+    return shapes.map_children(schema, _from_gemini)
 
 
 @attrs.frozen(eq=False)
@@ -51,6 +58,8 @@ class Tool:
                 f"{self.name!r} is not a legal tool name: use 1 to 64 ASCII letters, digits, "
                 "'_' and '-', as in tool(fn, name='find_order')."
             )
+        if isinstance(self.parameters, Mapping) and self.parameters.get("type") == "OBJECT":
+            object.__setattr__(self, "parameters", _from_gemini(dict(self.parameters)))
         if problem := self._problem():
             raise ConfigurationError(f"Tool {self.name!r}: {problem}.")
         if "type" not in self.parameters:

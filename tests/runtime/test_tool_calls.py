@@ -8,6 +8,7 @@ from agent_otel import (
     AgentFailed,
     Attachment,
     RunContext,
+    Tool,
     ToolCall,
     ToolError,
     ToolFailed,
@@ -216,3 +217,29 @@ def test_an_exception_that_is_falsy_still_ends_the_run(traces):
 
     with pytest.raises(Problems):
         scripted(call("check"), tools=[check]).run_sync("go")
+
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize(
+    ("make", "sent"),
+    [
+        (lambda: map(str.upper, "ab"), '["A","B"]'),
+        (lambda: {"names": {"a": 1}.keys(), "pages": range(2)}, '{"names":["a"],"pages":[0,1]}'),
+        (lambda: Unprintable(), "<Unprintable>"),
+    ],
+)
+def test_lazy_and_awkward_results_reach_the_model(make, sent):
+    result = scripted(call("t"), "Done.", tools=[tool(make, name="t")]).run_sync("go")
+    assert results(result.messages)[0].content == sent
+
+
+def test_a_ready_schema_in_geminis_capitals_is_checked_like_any_other():
+    schema = {"type": "OBJECT", "properties": {"n": {"type": "INTEGER"}}}
+    double = Tool("double", "Double.", schema, lambda n: 2 * n)
+    agent = scripted([call("double", n=2), call("double", n="x")], "Done.", tools=[double])
+    good, bad = results(agent.run_sync("go").messages)
+    assert good.content == "4" and bad.is_error

@@ -8,8 +8,8 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
-from agent_otel import Agent, Message, tool
-from agent_otel.testing import ScriptedModel, call
+from agent_otel import Agent, Message, ToolCall, ToolSearch, tool
+from agent_otel.testing import FakeProvider, ScriptedModel, call, search
 
 from ..runtime.support import add, results, scripted
 from .busy import busy_runs
@@ -205,3 +205,20 @@ def test_providers_that_give_no_tracer_or_meter_fail_no_run(caplog):
     agent = scripted("Hi.", tracer_provider=tracers, meter_provider=meters)
     assert agent.run_sync("go").text == "Hi."
     assert caplog.text.count("ZeroDivisionError") == 2
+
+
+def test_prose_in_a_calls_id_and_names_from_no_catalogue_stay_out(traces):
+    script = [
+        [search("x", [SECRET, "add"]), ToolCall(f"card {SECRET}", "add", {"a": 1, "b": 1})],
+        "2",
+    ]
+    scripted(*script, tools=[ToolSearch([add])]).run_sync("go")
+    assert traces.one("tool_search").attributes["agent_otel.tool_search.tools_found"] == ("add",)
+    assert SECRET.encode() not in exported(traces)
+
+
+def test_a_key_in_a_base_urls_query_reaches_no_log(caplog):
+    caplog.set_level(logging.INFO)
+    model = FakeProvider("chat", ["Hi."]).model(base_url=f"http://fake.invalid/v1?key={SECRET}")
+    Agent(model, name="a").run_sync("go")
+    assert "fake.invalid/v1/chat/completions" in caplog.text and SECRET not in caplog.text
