@@ -157,6 +157,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("providers", "testing"):
+            return importlib.import_module(f"agent_otel.{name}")
         for module, names in _MODULES.items():
             if name in names.split():
                 value = getattr(importlib.import_module(f"agent_otel.{module}"), name)

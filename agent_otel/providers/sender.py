@@ -70,15 +70,16 @@ class Endpoint:
         self.address = self.url.host
         self.port = self.url.port
         self.proxy = None if model.http_client else urls.proxy_for(self.url)
-        self.headers = {"content-type": "application/json", **checked_headers(headers)}
+        sent = {"content-type": "application/json", **checked_headers(headers)}
         if self.url.query:
             hide_query(str(_parsed(self.url.root)))
         if self.url.login:
-            self.headers["authorization"] = self.url.basic_auth
+            sent["authorization"] = self.url.basic_auth
         if not model.http_client:
-            self.headers = {"user-agent": "agent-otel", "accept-encoding": "gzip", **self.headers}
-            # Now, before any span starts, so that the import is not counted as the model's time.
+            sent = {"user-agent": "agent-otel", "accept-encoding": "gzip", **sent}
+            # Now, before the chat span starts, so that the import is not the model's time.
             importlib.import_module("agent_otel.providers.transport")
+        self.headers = httpx.Headers(sent)
         self.targets = [self.url.join(model.path(stream)) for stream in (False, True)]
 
     async def send(self, body: bytes, decoder: StreamDecoder | None) -> ModelResponse:

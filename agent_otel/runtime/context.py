@@ -150,7 +150,8 @@ class RunContext(Injected, Generic[Deps]):
     @property
     def _call(self) -> ToolScope | None:
         if self._tool is None and (now := current.get()) and now[0] is self._run:
-            return now[1]
+            inside: ToolScope | None = now[1]
+            return inside
         return self._tool
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent_otel.errors import ConfigurationError, OutputError, StepLimitReached
-from agent_otel.messages import Message, Prompt, Text
+from agent_otel.messages import Message, Prompt, Text, ToolCall
 from agent_otel.model import Model, ModelRequest
 from agent_otel.results import ModelResponse, RunResult, StopReason
 from agent_otel.runtime import approvals
@@ -78,7 +78,8 @@ class Loop:
                     await self._begin(prompt, resumption, step)
                     resumption = None
                 reply = await self._ask(final)
-                if not reply.tool_calls or reply.finish_reason in _CUT_SHORT:
+                calls = reply.tool_calls
+                if not calls or reply.finish_reason in _CUT_SHORT:
                     history.answer_open_calls("Not run: the reply was cut short.")
                     if result := self._conclude(reply, final):
                         return result
@@ -92,8 +93,8 @@ class Loop:
                     run.result = run.outcome(StopReason.APPROVAL, pending=pending)
                     return run.result
                 else:
-                    await self._call_tools(Batch(run, tools, reply.tool_calls))
-                    self._count_step(reply)
+                    await self._call_tools(Batch(run, tools, calls))
+                    self._count_step(calls)
 
     async def _begin(
         self, prompt: Prompt | None, resumption: approvals.Resumption, step: StepScope
@@ -146,8 +147,8 @@ class Loop:
             self._history.add(batch.message())
         await self._history.save()
 
-    def _count_step(self, reply: ModelResponse) -> None:
-        tools, calls = self._plan.tools, reply.tool_calls
+    def _count_step(self, calls: Sequence[ToolCall]) -> None:
+        tools = self._plan.tools
         if self._searches_left and all(map(tools.is_search, calls)):
             self._searches_left -= 1
         else:

@@ -90,7 +90,7 @@ class Span:
 
     def end(self, attributes: codec.Json | None = None, error: BaseException | None = None) -> None:
         # Not detach(): a generator may be closed from another context, where that logs an error.
-        if trace.get_current_span() is self.otel:
+        if context.get_current() is self._inner or trace.get_current_span() is self.otel:
             context.attach(self._outer)
         try:
             try:
