@@ -19,7 +19,10 @@ GROWTH = [
 ]
 
 
-def medians(workload: Workload, url: str, repeats: int) -> dict[str, float]:
+def medians(workload: Workload, url: str, repeats: int, threshold: int = 0) -> dict[str, float]:
+    if threshold:
+        gc.set_threshold(threshold)
+
     async def samples() -> list[dict[str, float]]:
         bench = Bench(Case(workload), url)
         await bench.sample(0)
@@ -32,14 +35,20 @@ def medians(workload: Workload, url: str, repeats: int) -> dict[str, float]:
 
 def crowd(url: str, options: argparse.Namespace) -> None:
     """A sample counts only if every run finishes with the right answer."""
-    report.head("Runs at once", "CPU ms a run", "Against one", "All finish in, s", "Peak MB")
+    report.head("Runs at once", "CPU ms a run", "Against the first", "All finish in, s", "Peak MB")
     single = 0.0
-    for count in (1, options.at_once // 10 or 1, options.at_once):
-        workload = Workload(at_once=count, delay_ms=200 if single else 0)
-        found = isolated(medians, workload, url, options.repeats)
+    crowded = Workload(at_once=options.at_once, delay_ms=200)
+    for label, workload, threshold in (
+        ("1, answered at once", Workload(), 0),
+        ("1", crowded._replace(at_once=1), 0),
+        (f"{options.at_once // 10:,}", crowded._replace(at_once=options.at_once // 10 or 1), 0),
+        (f"{options.at_once:,}", crowded, 0),
+        (f"{options.at_once:,}, with `gc.set_threshold(50_000)`", crowded, 50_000),
+    ):
+        found = isolated(medians, workload, url, options.repeats, threshold)
         single = single or found["cpu_ms"]
-        ratio, seconds = found["cpu_ms"] / single, found["wall_ms"] * count / 1000
-        report.row([f"{count:,}", found["cpu_ms"], f"{ratio:.2f}x", seconds, found["peak_mb"]])
+        ratio, seconds = found["cpu_ms"] / single, found["wall_ms"] * workload.at_once / 1000
+        report.row([label, found["cpu_ms"], f"{ratio:.2f}x", seconds, found["peak_mb"]])
 
 
 def track_memory(url: str, total: int) -> None:

@@ -124,6 +124,7 @@ class HTTPModel(abc.ABC):
     key_variables: tuple[str, ...] = ()
     url_variables: tuple[str, ...] = ()
     default_url: str = ""
+    needs_key = True
     span_attributes: Mapping[str, str] = {}
     supports_tool_search = False
     defers_tools = False
@@ -229,10 +230,12 @@ class HTTPModel(abc.ABC):
         """The format's headers. Raises `ConfigurationError` if a key is needed and missing."""
         if key := self.api_key:
             return self.auth_headers(key)
-        if self.key_variables and self._at_vendor() and not self._has_own_key():
+        keyless = not self._at_vendor() and self._api_key == ""
+        if self.needs_key and self.key_variables and not (keyless or self._has_own_key()):
             raise ConfigurationError(
                 f"{self.provider}:{self.model} has no API key: "
-                f"set {self.key_variables[0]} or pass api_key=."
+                f"set {self.key_variables[0]} or pass api_key=. "
+                'For a server of your own that takes none, pass api_key="".'
             )
         return {}
 

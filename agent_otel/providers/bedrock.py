@@ -75,6 +75,7 @@ class Bedrock(HTTPModel):
 
     provider = "aws.bedrock"
     format = "bedrock"
+    needs_key = False  # Without one, requests are signed.
     legal_id = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
     key_variables = ("AWS_BEARER_TOKEN_BEDROCK",)
     url_variables = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL")

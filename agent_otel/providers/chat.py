@@ -59,7 +59,7 @@ class OpenAICompatible(HTTPModel):
         self._preset = preset
         self.provider = preset.provider
         self.legal_id = preset.legal_id
-        self.default_url = preset.url if preset.needs_key else ""
+        self.default_url, self.needs_key = preset.url, preset.needs_key
         if not self._base_url or (host and host.url == preset.url):
             self.key_variables = (f"{preset.variables}_API_KEY",)
             self.url_variables = (f"{preset.variables}_BASE_URL",)
@@ -68,7 +68,7 @@ class OpenAICompatible(HTTPModel):
 
     @property
     def base_url(self) -> str:
-        url = super().base_url or self._preset.url
+        url = super().base_url
         whole = self._base_url or url.endswith("/v1")
         return url if whole else url + self._preset.url_suffix
 

@@ -56,7 +56,8 @@ async def pause(run: Run, tools: Catalogue, step: StepScope) -> list[ToolCall]:
     requests = Message("tool", [ApprovalRequest(call.id, run.origin()) for call in pending])
     run.messages = (*earlier, reply, requests)
     for call in pending:
-        step.approval(events.ToolApprovalRequested(run.id, call.id, call.name, call.arguments))
+        shown = codec.to_builtins(call.arguments)
+        step.approval(events.ToolApprovalRequested(run.id, call.id, call.name, shown))
     return pending
 
 
@@ -134,7 +135,7 @@ class Resumption:
                 shown = codec.encode(call.arguments).decode()
                 notes[call.id] = f"\n(The approver changed the arguments to {shown}.)"
             if decision:
-                facts = (self._run.id, call.id, call.name, call.arguments)
+                facts = (self._run.id, call.id, call.name, codec.to_builtins(call.arguments))
                 step.approval(events.ToolApprovalResolved(*facts, call.id not in denied, reason))
             calls.append(call)
         return Batch(self._run, self._tools, calls, denied, notes)

@@ -42,6 +42,7 @@ class Ledger:
         self._cost: float | None = None
         self._tool_calls = 0
         self._unmetered = self._unpriced = False
+        self._broken: str | None = None
 
     @property
     def usage(self) -> Usage:
@@ -100,6 +101,8 @@ class Ledger:
                     "The budget cannot be kept: a model's answer had no usage or no known price. "
                     "Use a model that reports usage, or limit tool_calls or seconds."
                 )
+            if ledger._broken:  # A tool may have caught its sub-agent's BudgetExceeded.
+                raise ledger.exceeded(ledger._broken)
             spent = ledger.spent()
             for name, used, needs_more in (
                 ("tokens", spent.tokens, model_call),
@@ -109,6 +112,7 @@ class Ledger:
             ):
                 limit = getattr(budget, name)
                 if limit is not None and (used >= limit if needs_more else used > limit):
+                    ledger._broken = name
                     raise ledger.exceeded(name)
 
     def exceeded(self, name: str) -> BudgetExceeded:

@@ -106,6 +106,8 @@ class Chain:
                 if not waiting and len(errors) > 1:
                     raise _all_failed(errors) from error
                 if fatal or not waiting or not self._can_restart(output):
+                    for earlier in errors[:-1]:
+                        error.add_note(f"Before it, {earlier}")
                     raise
                 if output:
                     output.retract()

@@ -102,7 +102,8 @@ class Loop:
         asked = None if prompt is None else Message.user(prompt)
         if resumption.calls:
             self._history.add(resumption.record())
-            if self._tool_choice != "none":  # A forced choice was met before the pause.
+            called = {call.name for m in self._run.messages for call in m.tool_calls}
+            if self._tool_choice == "required" or self._tool_choice in called:  # Met already.
                 self._tool_choice = None
             await self._call_tools(resumption.batch(step))
         # Middleware that retries a failed run gives its prompt again.

@@ -102,7 +102,9 @@ class Batch:
     async def _invoke(self, call: ToolCall) -> None:
         tool = self._tools.by_name.get(call.name)
         deferred = call.name in self._tools.deferred
-        scope = ToolScope(self._run, call.name, call.arguments, tool, call.id, deferred=deferred)
+        # Listeners get a copy: what they do to it must not reach the tool or the history.
+        shown = codec.to_builtins(call.arguments) if self._run.heard else call.arguments
+        scope = ToolScope(self._run, call.name, shown, tool, call.id, deferred=deferred)
         timer = asyncio.timeout(tool.timeout) if tool and tool.timeout else None
         try:
             with scope:

@@ -11,6 +11,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -235,7 +236,7 @@ class Rotel:
                 "--otlp-exporter-protocol=http",
                 "--batch-timeout=20ms",
             ],
-            env={},
+            env={"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")},  # It links libpython.
             stdout=subprocess.DEVNULL,
         )
 

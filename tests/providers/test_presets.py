@@ -83,6 +83,7 @@ async def test_openais_key_goes_to_no_other_server(monkeypatch, url, provider):
 )
 async def test_a_variable_moves_a_preset(monkeypatch, provider, variable, value, path):
     monkeypatch.setenv(variable, f"http://127.0.0.1:1{value}")
+    monkeypatch.setenv(variable.replace("BASE_URL", "API_KEY"), "key")
     assert (await sent(provider=provider))[1] == f"http://127.0.0.1:1{path}/chat/completions"
 
 
@@ -94,3 +95,11 @@ def test_a_provider_of_your_own_needs_a_url():
 def test_only_openai_spans_name_the_api_type():
     assert resolve("openai-chat:m").span_attributes == {"openai.api.type": "chat_completions"}
     assert not resolve("groq:m").span_attributes
+
+
+@pytest.mark.parametrize("name", ["openai", "anthropic", "gemini", "groq"])
+def test_a_missing_key_is_named_at_any_base_url(name, monkeypatch):
+    variable = {"gemini": "GOOGLE_GEMINI"}.get(name, name.upper()) + "_BASE_URL"
+    monkeypatch.setenv(variable, "http://127.0.0.1:1")
+    with pytest.raises(ConfigurationError, match="has no API key"):
+        Agent(f"{name}:m", name="a").run_sync("go")

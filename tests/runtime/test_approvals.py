@@ -157,3 +157,23 @@ def test_a_message_added_by_hand_to_a_paused_history_is_refused():
     _, history = pause()
     with pytest.raises(ConfigurationError, match="as prompt="):
         scripted(tools=[add, refund]).run_sync(history=[*history, history[0]])
+
+
+def test_a_listener_that_masks_arguments_changes_neither_the_call_nor_the_history():
+    def mask(event):
+        getattr(event, "arguments", {})["amount"] = 0
+
+    agent = scripted(call("refund", amount=500), "Done.", tools=[refund], listeners=[mask])
+    paused = agent.run_sync("go")
+    result = agent.run_sync(
+        history=paused.messages, decisions={paused.pending_approvals[0].id: True}
+    )
+    assert results(result.messages)[0].content == "refunded 500"
+
+
+def test_a_forced_choice_that_was_not_met_outlasts_a_pause():
+    model = ScriptedModel([call("refund", amount=500), call("add", a=1, b=1), "Done."])
+    agent = Agent(model, name="a", tools=[add, refund], tool_choice="add")
+    paused = agent.run_sync("go")
+    agent.run_sync(history=paused.messages, decisions={paused.pending_approvals[0].id: True})
+    assert [request.tool_choice for request in model.requests] == ["add", "add", None]

@@ -86,3 +86,13 @@ def test_one_unpriced_call_makes_the_total_unknown(traces):
     assert Agent(model, name="a", tools=[child.as_tool()]).run_sync("go").cost_usd is None
     assert "agent_otel.cost.total_usd" not in traces.one("invoke_agent a").attributes
     assert traces.all("chat paid")[0].attributes["agent_otel.cost.usd"] > 0
+
+
+def test_a_refused_batch_stops_the_parent_even_if_a_tool_swallows_the_error():
+    def delegate() -> None:
+        with contextlib.suppress(BudgetExceeded):
+            spender().run_sync("go")
+
+    agent = scripted(call("delegate"), "unreached", tools=[delegate], budget=Budget(tool_calls=3))
+    with pytest.raises(BudgetExceeded):
+        agent.run_sync("go")

@@ -208,3 +208,9 @@ def test_the_request_is_still_tried_when_every_model_is_cooling_down():
     with pytest.raises(AllModelsFailed):
         agent.run_sync("go")
     assert agent.run_sync("go").text == "Hi."
+
+
+def test_an_error_that_ends_the_chain_early_names_those_before_it():
+    with pytest.raises(ProviderError, match="Before it, scripted:a 529") as raised:
+        chain([overloaded()], [overloaded(status=400)], ["unreached"])[0].run_sync("go")
+    assert raised.value.status == 400
