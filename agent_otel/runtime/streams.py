@@ -107,10 +107,6 @@ class RunStream(_Stream[Output_co]):
 class SyncRunStream(_Stream[Output_co]):
     """A run's events. It starts when entered or first read, and stops when left."""
 
-    @functools.cached_property
-    def _ready(self) -> threading.Event:
-        return threading.Event()
-
     def __enter__(self) -> Self:
         if self._job is None and not self._closed:
             self._job = bridge.submit(self._run, self._channel.finish)
@@ -128,9 +124,10 @@ class SyncRunStream(_Stream[Output_co]):
             self.__enter__()
             try:
                 while not (channel.events or channel.finished or self._closed):
-                    self._ready.clear()
-                    channel.want(self._ready.set)
-                    self._ready.wait()
+                    ready = threading.Lock()  # Far cheaper than an Event.
+                    ready.acquire()
+                    channel.want(ready.release)
+                    ready.acquire()
             except KeyboardInterrupt as interrupt:
                 self._close(interrupt)
                 raise
