@@ -62,6 +62,7 @@ class RunContext(Injected, Generic[Deps]):
         check_options(options, RunOptions.__optional_keys__)
         profile = Profile(
             name=checked_name(name),
+            by_hand=True,
             budget=budget,
             listeners=checked(listeners),
             redact=redact,

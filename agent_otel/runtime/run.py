@@ -51,6 +51,8 @@ class Profile:
     instructions: str | None = None
     tool_names: Collection[str] = ()
     typed: bool = False
+    by_hand: bool = False
+    """The loop is the user's own, and may be a generator."""
     budget: Budget | None = None
     listeners: tuple[listeners.Listener, ...] = ()
     capture_content: bool | None = None
@@ -154,7 +156,7 @@ class Run:
 
     def failure(self, error: BaseException | None) -> BaseException | None:
         """`error`, unless it only says that this stream's consumer, or a parent's, has left."""
-        if isinstance(error, GeneratorExit):
+        if self.profile.by_hand and isinstance(error, GeneratorExit):
             return None
         if isinstance(error, asyncio.CancelledError) and any(c.abandoned for c in self._channels):
             return None

@@ -73,7 +73,9 @@ def test_a_mistake_goes_back_to_the_model_and_fails_only_its_span(traces, asked,
     assert (failed.tool is None) == (span == "execute_tool unknown")
 
 
-@pytest.mark.parametrize("error", [ValueError("boom"), TimeoutError(), SystemExit(3)])
+@pytest.mark.parametrize(
+    "error", [ValueError("boom"), TimeoutError(), SystemExit(3), GeneratorExit()]
+)
 def test_any_other_exception_reaches_the_caller_unchanged(run, traces, error):
     def fail() -> None:
         raise error
