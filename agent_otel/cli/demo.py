@@ -24,7 +24,8 @@ from agent_otel.errors import AgentError, ConfigurationError, ProviderError
 from agent_otel.model import Model
 from agent_otel.telemetry import otlp
 from agent_otel.telemetry.cost import has_price
-from agent_otel.telemetry.trace_files import Trace, parse_traces, to_otlp_json
+from agent_otel.telemetry.trace_files import parse_traces, to_otlp_json
+from agent_otel.telemetry.trace_tree import Trace
 from agent_otel.testing import FakeProvider, call, search
 
 PROMPT = "customer@example.com was charged twice for order 41. Please put it right."

@@ -10,7 +10,7 @@ from string import Template
 
 from agent_otel import codec
 from agent_otel.cli import summary
-from agent_otel.telemetry.trace_files import Span, Trace
+from agent_otel.telemetry.trace_tree import Span, Trace
 
 _CONTENT = {
     "gen_ai.system_instructions": "Instructions",

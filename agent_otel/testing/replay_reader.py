@@ -21,7 +21,8 @@ from agent_otel.messages import (
 )
 from agent_otel.results import ModelResponse, Usage
 from agent_otel.telemetry import attributes as names
-from agent_otel.telemetry.trace_files import MAX_FILE_BYTES, Span, Trace
+from agent_otel.telemetry.trace_files import MAX_FILE_BYTES
+from agent_otel.telemetry.trace_tree import Span, Trace
 
 
 @attrs.frozen
