@@ -41,7 +41,6 @@ class AgentQueue:
     """Make one in a module that callers and workers both import. Only workers need `agents`."""
 
     def __init__(self, app: Celery, agents: Iterable[Agent[Any]] = ()) -> None:
-        self._app = app
         self._agents: dict[str, Agent[Any]] = {}
         for agent in agents:
             if self._agents.setdefault(agent.name, agent) is not agent:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import httpx
+
 from agent_otel.errors import ProviderError
 
 Verdict = Literal["retry", "failover", "fail"]
@@ -46,6 +48,12 @@ def error_from(body: Any) -> ProviderError:
     words = (error.get(key) for key in ("message", "Message", "error", "detail"))
     message = next(filter(None, words), body or "The provider gave no reason.")
     return ProviderError(str(message), code=next(_codes(error), None), body=body)
+
+
+def network_code(error: Exception) -> str:
+    """The code for a failure that brought no response."""
+    slow = isinstance(error, (TimeoutError, httpx.TimeoutException))
+    return "timeout" if slow else "connection_error"
 
 
 def classify(error: ProviderError) -> Verdict:

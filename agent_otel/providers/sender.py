@@ -19,7 +19,7 @@ from agent_otel.errors import AgentError, ConfigurationError, ProviderError
 from agent_otel.messages import Reasoning, Text, ToolCall
 from agent_otel.model import Deltas
 from agent_otel.providers import loops, urls
-from agent_otel.providers.failures import CODE, error_from
+from agent_otel.providers.failures import CODE, error_from, network_code
 from agent_otel.providers.redaction import hide_query, redactor
 from agent_otel.results import NO_USAGE, ModelResponse, Raw
 
@@ -278,9 +278,8 @@ class _Exchange:
         if silent:
             message = f"{where} sent nothing for {self._model.timeout:g} s."
             return ProviderError(message, code="timeout")
-        slow = isinstance(error, (TimeoutError, httpx.TimeoutException))
-        code = "timeout" if slow else "connection_error"
-        return ProviderError(f"The connection to {where} failed: {_summary(error)}", code=code)
+        message = f"The connection to {where} failed: {_summary(error)}"
+        return ProviderError(message, code=network_code(error))
 
     def describe(self, error: ProviderError) -> ProviderError:
         """A copy of the error with the facts of this exchange, and none of its secrets."""

@@ -15,7 +15,7 @@ import httpx
 from agent_otel.errors import AllModelsFailed, ConfigurationError, ProviderError, StepLimitReached
 from agent_otel.messages import Message, ToolCall, new_call_id
 from agent_otel.model import Model, ModelRequest
-from agent_otel.providers.failures import Verdict, classify, retry_after
+from agent_otel.providers.failures import Verdict, classify, network_code, retry_after
 from agent_otel.results import ModelResponse
 from agent_otel.runtime import breaker
 from agent_otel.runtime.chat import ChatScope, Output
@@ -196,9 +196,7 @@ async def _complete(model: Model, request: ModelRequest) -> ModelResponse:
         _named(error, model)
         raise
     except (ConnectionError, TimeoutError, httpx.TransportError) as error:  # A user's own model.
-        slow = isinstance(error, (TimeoutError, httpx.TimeoutException))
-        failure = ProviderError(str(error), code="timeout" if slow else "connection_error")
-        raise _named(failure, model) from error
+        raise _named(ProviderError(str(error), code=network_code(error)), model) from error
 
 
 def _named(error: ProviderError, model: Model) -> ProviderError:

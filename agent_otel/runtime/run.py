@@ -232,10 +232,8 @@ class Run:
             if isinstance(error, AgentError):
                 error.messages, error.usage = list(self.messages), self.ledger.usage
         if self.metrics:
-            seconds, kind = (
-                perf_counter() - self._started,
-                failure.error_type(error) if error else None,
-            )
+            seconds = perf_counter() - self._started
+            kind = failure.error_type(error) if error else None
             self.metrics.run(
                 self.profile.name, self._only_model, seconds, self.chats, self.tool_calls, kind
             )
