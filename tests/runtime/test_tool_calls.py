@@ -245,3 +245,18 @@ def test_a_ready_schema_in_geminis_capitals_is_checked_like_any_other():
     agent = scripted([call("double", n=2), call("double", n="x")], "Done.", tools=[double])
     good, bad = results(agent.run_sync("go").messages)
     assert good.content == "4" and bad.is_error
+
+
+def test_a_tool_sees_the_providers_id_for_its_call():
+    def who(run: RunContext) -> str:
+        return run.tool_call_id
+
+    result = scripted(ToolCall("call_7", "who"), "Done.", tools=[who]).run_sync("go")
+    assert results(result.messages)[0].content == "call_7"
+
+
+def test_a_file_is_attached_with_its_type_and_name(tmp_path):
+    (tmp_path / "Bill.PDF").write_bytes(b"%PDF")
+    bill = Attachment.from_path(tmp_path / "Bill.PDF")
+    sent = scripted("Paid.").run_sync(["Read this", bill]).messages[0].parts[1]
+    assert sent == Attachment("application/pdf", b"%PDF", name="Bill.PDF")
