@@ -14,7 +14,7 @@ from agent_otel import Agent
 from agent_otel.cli import demo
 from agent_otel.testing import ScriptedModel, call, capture
 from agent_otel.traces import units
-from agent_otel.traces.runs import read_runs
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.sdk import to_sdk
 
 BATCH_SPANS = 512

@@ -12,7 +12,7 @@ from agent_otel.cli import as_json, diff, runs, sources, terminal
 from agent_otel.cli.viewer import page
 from agent_otel.core.errors import AgentError, ConfigurationError
 from agent_otel.telemetry import internals
-from agent_otel.traces.runs import read_runs
+from agent_otel.traces.assemble import read_runs
 
 
 def main(argv: Sequence[str] | None = None) -> int:

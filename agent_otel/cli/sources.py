@@ -17,7 +17,8 @@ from urllib.parse import unquote
 
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.traces import files, formats
-from agent_otel.traces.runs import Run, stream_runs
+from agent_otel.traces.assemble import stream_runs
+from agent_otel.traces.runs import Run
 from agent_otel.traces.shares import Share, shares_of
 from agent_otel.traces.tree import Trace
 

@@ -10,8 +10,9 @@ import attrs
 
 from agent_otel.telemetry import attributes as names
 from agent_otel.traces import conventions, units
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.calls import ModelCall
-from agent_otel.traces.runs import Run, read_runs
+from agent_otel.traces.runs import Run
 from agent_otel.traces.totals import Totals
 from agent_otel.traces.tree import Span, Trace, covered
 

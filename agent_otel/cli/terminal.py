@@ -11,8 +11,9 @@ from collections.abc import Container, Iterator, Sequence
 
 from agent_otel.cli import summary
 from agent_otel.traces import units
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.findings import findings_of
-from agent_otel.traces.runs import Run, read_runs
+from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Trace
 
 _MAX_INDENT = 10

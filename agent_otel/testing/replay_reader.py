@@ -15,10 +15,11 @@ from agent_otel.runtime.answers import is_empty
 from agent_otel.telemetry import attributes as names, content
 from agent_otel.testing.replay_messages import read_messages
 from agent_otel.traces import conventions, messages
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.calls import ModelCall
 from agent_otel.traces.conventions import is_ours
 from agent_otel.traces.files import read_traces
-from agent_otel.traces.runs import Run, read_runs
+from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span
 
 

@@ -24,10 +24,11 @@ from agent_otel.telemetry.attributes import RUNNING_SPANS
 from agent_otel.testing import evidence, tree
 from agent_otel.traces import sdk
 from agent_otel.traces.arrange import traces_of
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.calls import ModelCall, ToolCall
 from agent_otel.traces.files import read_traces
 from agent_otel.traces.findings import KINDS, findings_of
-from agent_otel.traces.runs import Run, read_runs
+from agent_otel.traces.runs import Run
 
 __tracebackhide__ = True  # pytest then points at the test's own line.
 

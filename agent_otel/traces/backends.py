@@ -18,8 +18,8 @@ from agent_otel.core.errors import ConfigurationError
 from agent_otel.telemetry import attributes as names
 from agent_otel.traces import formats
 from agent_otel.traces.arrange import traces_of
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.files import parse_spans
-from agent_otel.traces.runs import read_runs
 from agent_otel.traces.tree import Trace, amount
 
 _PAGE = 500

@@ -9,9 +9,9 @@ from agent_otel import Agent, Price, Usage
 from agent_otel.telemetry.trace_files import to_otlp_json
 from agent_otel.testing import ScriptedModel, call, capture, reply
 from agent_otel.traces.arrange import traces_of
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.diff import compare_sets
 from agent_otel.traces.files import parse_spans
-from agent_otel.traces.runs import read_runs
 from tests.cli.otlp import chat, document, span, write
 
 RULES = "You work in a shop. " * 20

@@ -23,8 +23,8 @@ from agent_otel import (
 from agent_otel.sql import SQLStore
 from agent_otel.testing import FakeProvider, ScriptedModel, call, capture, reply, search
 from agent_otel.traces.arrange import traces_of
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.findings import findings_of
-from agent_otel.traces.runs import read_runs
 from agent_otel.traces.sdk import from_sdk
 from tests.cli.otlp import span, write
 

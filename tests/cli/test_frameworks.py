@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from agent_otel.testing import Traces
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.files import read_traces
-from agent_otel.traces.runs import read_runs
 from tests.cli.otlp import chat, document, span, write
 
 FOLDER = Path(__file__).parent / "frameworks"

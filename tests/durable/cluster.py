@@ -15,8 +15,8 @@ from celery import Celery
 from agent_otel import Usage
 from agent_otel.celery import AgentQueue
 from agent_otel.testing import FakeProvider, call, reply
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.files import read_traces
-from agent_otel.traces.runs import read_runs
 
 from ..export.servers import ROOT, environment, eventually, free_port, slow
 

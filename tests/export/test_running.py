@@ -11,7 +11,7 @@ from agent_otel import Agent
 from agent_otel.telemetry import open_spans
 from agent_otel.testing import ScriptedModel, call
 from agent_otel.traces.arrange import traces_of
-from agent_otel.traces.runs import read_runs
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.sdk import from_sdk
 
 

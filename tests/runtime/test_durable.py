@@ -20,7 +20,7 @@ from agent_otel import (
 from agent_otel.sql import SQLStore
 from agent_otel.testing import call, reply
 from agent_otel.traces.arrange import traces_of
-from agent_otel.traces.runs import read_runs
+from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.sdk import from_sdk
 
 from .support import JsonStore, add, overloaded, scripted, told

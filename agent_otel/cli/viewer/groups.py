@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from agent_otel.traces.runs import Run, read_runs
+from agent_otel.traces.assemble import read_runs
+from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span, Trace
 
 
