@@ -55,7 +55,7 @@ def period(text: str) -> float:
 
 
 class Sources:
-    """Reads what a command was pointed at. `gaps` then says what a backend left out."""
+    """Reads what a command was pointed at. `gaps` then says what was left out."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
@@ -63,14 +63,14 @@ class Sources:
 
     def traces(self, sources: Sequence[str]) -> list[Trace]:
         paths, ids = self._split(sources)
-        return files.read_traces(*paths) + self._by_id(ids)
+        return files.read_traces(*paths, report=self.gaps.append) + self._by_id(ids)
 
     def runs(self, source: str) -> Iterator[Run]:
         """In no particular order, and without holding a large file's all at once."""
         if not _can_be_read_twice(source):
             return stream_runs([self.traces([source])])
         [share] = shares_of([source])
-        return stream_runs(share.traces())
+        return stream_runs(share.traces(self.gaps.append))
 
     def digest(self, sources: Sequence[str], digest: Callable[[Iterator[Run]], T]) -> list[T]:
         """What `digest` makes of the runs. For large files, one result from each process."""
@@ -78,9 +78,12 @@ class Sources:
             return [digest(stream_runs([self.traces(sources)]))]
         shares = shares_of(sources, min(os.cpu_count() or 1, _MOST_PROCESSES))
         if len(shares) == 1:
-            return [_digest_share(digest, shares[0])]
-        with multiprocessing.Pool(len(shares)) as pool:
-            return pool.map(functools.partial(_digest_share, digest), shares)
+            results = [_digest_share(digest, shares[0])]
+        else:
+            with multiprocessing.Pool(len(shares)) as pool:
+                results = pool.map(functools.partial(_digest_share, digest), shares)
+        self.gaps += dict.fromkeys(gap for _, gaps in results for gap in gaps)
+        return [result for result, _ in results]
 
     def search(self, seconds: float, service: str | None, limit: int) -> Iterator[Run]:
         with self._backend() as backend:
@@ -127,10 +130,12 @@ def _can_be_read_twice(source: str) -> bool:
     return os.path.isfile(source) or os.path.isdir(source)
 
 
-def _digest_share(digest: Callable[[Iterator[Run]], T], share: Share) -> T:
+def _digest_share(digest: Callable[[Iterator[Run]], T], share: Share) -> tuple[T, list[str]]:
+    """The result, and what was left out."""
     # Spans come by the million, and by default Python looks for garbage after every few hundred.
     gc.set_threshold(20_000)
-    return digest(stream_runs(share.traces()))
+    gaps: list[str] = []
+    return digest(stream_runs(share.traces(gaps.append))), gaps
 
 
 def _progress(text: str) -> None:

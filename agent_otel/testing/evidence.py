@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agent_otel.telemetry import attributes as names
@@ -15,12 +15,16 @@ Doubt = Callable[[Run], str | None]
 """Says why a run cannot settle some question, or gives None if it can."""
 
 
+def reason(runs: Iterable[Run], *doubts: Doubt) -> str | None:
+    """The first that any of the doubts gives for any of the runs."""
+    return next(filter(None, (doubt(run) for run in runs for doubt in doubts)), None)
+
+
 def lost_spans(run: Run) -> str | None:
-    if run.status == "unfinished":
-        return f"{run.label} never ended"
-    return (
-        f"spans of {run.label} are missing" if is_ours(run.span) and not run.is_complete else None
-    )
+    if run.headless or any(attempt.unfinished for attempt in run.attempts):
+        return f"{run.label} never ended, or was killed and lost its last spans"
+    is_missing = is_ours(run.span) and not run.is_complete
+    return f"spans of {run.label} are missing" if is_missing else None
 
 
 def untraced_model(run: Run) -> str | None:
@@ -28,7 +32,9 @@ def untraced_model(run: Run) -> str | None:
     return f"no model call of {run.label} was traced" if untraced else None
 
 
-def unnamed_tools(run: Run) -> str | None:
+def untraced_tools(run: Run) -> str | None:
+    if untraced_model(run) and not run.tool_calls:
+        return f"no model call or tool call of {run.label} was traced"
     # A framework's agent has spans for its tools. A bare SDK's calls show only in its messages.
     bare = not (run.agent or run.tool_spans or run.sub_runs)
     silent = [
@@ -44,21 +50,23 @@ def unnamed_tools(run: Run) -> str | None:
 
 
 def _unknown_usage(run: Run) -> str | None:
-    unknown = run.totals.input_tokens.total is None
-    return f"the token counts of {run.label} are unknown" if unknown else None
+    unknown = any(c.usage.input_tokens is None and not c.refused for c in run.model_calls)
+    return f"the token counts of {run.label} are unknown" if unknown else untraced_model(run)
 
 
 def _unknown_arguments(run: Run) -> str | None:
-    unknown = [c.name for c in run.tool_calls if c.arguments is None and not is_ours(c.span)]
+    """Our runtime counts repeats itself. Fewer than three calls of a tool are no finding."""
+    unknown = [c.name for c in run.tool_calls if arguments_of(c) is None and not is_ours(c.span)]
     often = [name for name, count in Counter(unknown).items() if count >= 3]
     return f"the arguments of {often[0] or 'its tools'} were not captured" if often else None
 
 
-NEEDED: dict[str, Doubt] = {
-    "cache_off": _unknown_usage,
-    "cache_break": _unknown_usage,
-    "large_result": _unknown_usage,
-    "repeated_call": _unknown_arguments,
+NEEDED: dict[str, tuple[Doubt, ...]] = {
+    "cache_off": (_unknown_usage,),
+    "cache_break": (_unknown_usage,),
+    "repeated_call": (_unknown_arguments, untraced_tools),
+    "large_result": (_unknown_usage,),
+    "slow_wait": (untraced_model,),
 }
 """What each kind of finding could not be ruled out without."""
 

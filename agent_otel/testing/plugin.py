@@ -90,9 +90,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         yield
         if captured := item.stash.get(_TRACES, None):
             captured._verify(ignore=held_by_fixtures)
-    except BaseException:
+    except BaseException as error:
         if captured := item.stash.get(_TRACES, None):
-            item.add_report_section("call", "trace", captured.tree() or "(no spans)")
+            item.add_report_section("call", "trace", captured._report_on(error))
             captured.allow_open_spans()  # One failure is enough.
             captured.allow_listener_errors()
         raise

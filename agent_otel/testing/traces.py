@@ -33,6 +33,7 @@ from agent_otel.traces.runs import Run
 __tracebackhide__ = True  # pytest then points at the test's own line.
 
 _GRACE_SECONDS = 0.25
+_BEFORE_TREE = "\n\nThe trace:\n"
 
 
 def _key(context: SpanContext | None) -> tuple[int, int]:
@@ -54,11 +55,13 @@ class Traces:
         self._ended: dict[tuple[int, int], tuple[int, ReadableSpan]] = {}
         self._open_spans_allowed = self._listener_errors_allowed = False
         self._runs_in_file: list[Run] | None = None
+        self._gaps_in_file: list[str] = []
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Traces:
         """The spans of a file or a folder, from any framework. It has no events or metrics."""
-        traces, found = cls(), read_traces(path)
+        traces = cls()
+        found = read_traces(path, report=traces._gaps_in_file.append)
         traces._runs_in_file = read_runs(found)
         spans = {span: sdk.to_sdk(span) for trace in found for span in trace.spans}
         starts = [(span.start, 1, traces._on_start, span) for span in spans]
@@ -119,6 +122,8 @@ class Traces:
         calls = self._arguments_of(name)
         if None in calls:
             self._fail(f"{name!r} was called, but its arguments are not in the trace.")
+        if not calls:
+            self._check_evidence(self._runs(), evidence.untraced_tools)
         return [arguments for arguments in calls if arguments is not None]
 
     def _arguments_of(self, name: str) -> list[Mapping[str, Any] | None]:
@@ -141,15 +146,15 @@ class Traces:
         """The runs, unless there are none or one of them cannot settle the question."""
         if not (runs := self._runs()):
             self._fail("No agent, model call or tool call was traced. Is the agent instrumented?")
-        for run, doubt in itertools.product(runs, doubts):
-            if reason := doubt(run):
-                self._fail(f"The trace cannot show this, since {reason}.")
+        self._check_evidence(runs, *doubts)
         return runs
 
-    def _whole_runs(self, *doubts: evidence.Doubt) -> list[Run]:
+    def _check_evidence(self, runs: list[Run], *doubts: evidence.Doubt) -> None:
         # A capture sees every span as it starts. A file may have lost some.
-        in_file = () if self._runs_in_file is None else (evidence.lost_spans,)
-        return self._runs_that_show(*in_file, *doubts)
+        if self._runs_in_file is not None:
+            doubts = (evidence.lost_spans, *doubts)
+        if reason := next(iter(self._gaps_in_file), None) or evidence.reason(runs, *doubts):
+            self._fail(f"The trace cannot show this, since {reason}.")
 
     def tree(self) -> str:
         """One span a line, as `assert_tree` reads it."""
@@ -176,7 +181,7 @@ class Traces:
         if calls := self._arguments_of(name):
             found = [given for given in calls if given is not None] or len(calls)
             self._fail(f"Expected no call of {name!r}, and found {found}.")
-        self._whole_runs(evidence.unnamed_tools)
+        self._runs_that_show(evidence.untraced_tools)
 
     def assert_order(self, *names: str) -> None:
         """Spans of these names started in this order. A tool's own name will do."""
@@ -225,7 +230,7 @@ class Traces:
         """All the runs together kept under these ceilings. An unknown figure is a failure."""
         if tokens is None and cost_usd is None and steps is None:
             raise ConfigurationError("assert_at_most needs tokens=, cost_usd= or steps=.")
-        runs = self._whole_runs(evidence.untraced_model)
+        runs = self._runs_that_show(evidence.untraced_model)
         calls = [call for run in runs for call in run.model_calls if not call.refused]
         if tokens is not None:
             self._at_most(tokens, {call: evidence.tokens_of(call) for call in calls}, "tokens")
@@ -257,7 +262,14 @@ class Traces:
         ]
         if found:
             self._fail("\n".join(["Expected no findings, and found:", *found]))
-        self._runs_that_show(*[evidence.NEEDED[kind] for kind in kinds if kind in evidence.NEEDED])
+        runs = self._runs_that_show()
+        asked = [kind for kind in evidence.NEEDED if kind in (kinds or KINDS)]
+        doubts = {kind: evidence.reason(runs, *evidence.NEEDED[kind]) for kind in asked}
+        if unsure := [kind for kind, reason in doubts.items() if reason]:
+            self._fail(
+                f"The trace cannot rule out {', '.join(unsure)}, since {doubts[unsure[0]]}. "
+                "Trace more, or name only the other kinds."
+            )
 
     def allow_open_spans(self) -> None:
         """Say that this test leaves a span open on purpose."""
@@ -287,7 +299,12 @@ class Traces:
         )
 
     def _fail(self, message: str) -> NoReturn:
-        raise AssertionError(f"{message}\n\nThe trace:\n{self.tree() or '(no spans)'}")
+        raise AssertionError(f"{message}{_BEFORE_TREE}{self.tree() or '(no spans)'}")
+
+    def _report_on(self, error: BaseException) -> str:
+        """The tree, unless the error has it already."""
+        has_tree = isinstance(error, AssertionError) and _BEFORE_TREE in str(error)
+        return "" if has_tree else self.tree() or "(no spans)"
 
 
 def _roots(traces: Traces) -> list[tree.Node]:

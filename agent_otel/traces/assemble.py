@@ -214,6 +214,7 @@ def _join_attempts(runs: list[Run]) -> list[Run]:
         earlier.own_model_calls += run.own_model_calls
         earlier.tool_spans += run.tool_spans
         earlier.scores += run.scores
+        earlier.in_partial_trace |= run.in_partial_trace
         for sub_run in run.sub_runs:
             sub_run.parent = earlier
         earlier.sub_runs = _join_attempts(earlier.sub_runs + run.sub_runs)

@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from agent_otel.traces.arrange import traces_of
 from agent_otel.traces.tree import Span, Trace
 
 Source = str | os.PathLike[str]
+Report = Callable[[str], None]
+"""Is told what was left out of a file."""
 
 MAX_FILE_BYTES = 512 * 2**20
 """A larger file must be JSON Lines, with lines of at most `_MAX_LINE_BYTES`."""
@@ -28,19 +31,21 @@ _MAX_LINE_BYTES = 64 * 2**20
 _PIECE_BYTES = 2**16
 _ENDINGS = (".json", ".jsonl", ".ndjson")
 _SOURCES = "OTLP, Tempo, Jaeger or the console exporter"
+_BEFORE_A_RECORD = re.compile(rb"(?<=\n)(?=\{)")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
 
-def read_traces(*sources: Source) -> list[Trace]:
+def read_traces(*sources: Source, report: Report = warnings.warn) -> list[Trace]:
     """The traces of files and folders, oldest first. Raises a one-line `ConfigurationError`."""
-    return traces_of(span for source in sources for span in read_spans(source))
+    return traces_of(span for source in sources for span in read_spans(source, report))
 
 
-def read_spans(source: Source) -> list[Span]:
+def read_spans(source: Source, report: Report) -> list[Span]:
     """In a folder, a file may well have none. A source must have some."""
     spans: list[Span] = []
     any_text = False
     for piece in pieces_of(source):
-        spans += piece.spans()
+        spans += piece.spans(report)
         any_text = any_text or bool(piece.data.strip())
     if not spans:
         cause = f"it holds no spans in the JSON of {_SOURCES}" if any_text else "it is empty"
@@ -49,15 +54,11 @@ def read_spans(source: Source) -> list[Span]:
 
 
 def pieces_of(source: Source) -> Iterator[Piece]:
-    return (piece for path in _files(source) for piece in _pieces(path))
-
-
-def _files(source: Source) -> list[Path]:
     if not os.path.isdir(source):
-        return [Path(source)]
+        return _pieces(Path(source), in_folder=False)
     found = (path for path in Path(source).rglob("[!.]*") if path.suffix.lower() in _ENDINGS)
     if files := sorted(filter(Path.is_file, found)):
-        return files
+        return (piece for path in files for piece in _pieces(path, in_folder=True))
     raise ConfigurationError(f"Cannot read {os.fspath(source)}: it has no .json or .jsonl file.")
 
 
@@ -68,6 +69,8 @@ class Place:
     path: Path
     offset: int
     size: int
+    lines_before: int
+    is_whole_source: bool = False
 
     def read(self) -> Piece:
         with _naming(self.path), open(self.path, "rb") as file:
@@ -85,32 +88,58 @@ class Piece:
     place: Place
     data: bytes = attrs.field(converter=_as_utf8)
 
-    def spans(self) -> list[Span]:
-        path, offset = self.place.path, self.place.offset
-        with _naming(path):
-            try:
-                return parse_spans(self.data)
-            except ValueError:
-                if not offset or not path.is_file():
-                    raise
-            # Only a failure needs the number of the line.
-            with open(path, "rb") as file:
-                lines = 0
-                while block := file.read(min(_PIECE_BYTES, offset - file.tell())):
-                    lines += block.count(b"\n")
-            return parse_spans(b"\n" * lines + self.data)
+    def spans(self, report: Report) -> list[Span]:
+        """A torn line is left out and reported, unless the source has nothing else."""
+        with contextlib.suppress(ValueError):
+            return parse_spans(self.data)
+        place = self.place
+        whole, torn = without_torn_lines(self.data)
+        if place.is_whole_source and not whole.strip():
+            whole = self.data
+        with _naming(place.path):
+            spans = parse_spans(whole, place.lines_before)
+        for number in torn:
+            report(f"line {place.lines_before + number} of {place.path} is cut short")
+        return spans
 
 
-def _pieces(path: Path) -> Iterator[Piece]:
+def without_torn_lines(data: bytes) -> tuple[bytes, list[int]]:
+    """Blank out the objects that a writer did not finish, and give the lines where they began.
+
+    The writer was killed, or is still at work. Such a line need not be the last, since another
+    process may have added to the file since.
+    """
+    kept, torn, number = [], [], 1
+    for record in _BEFORE_A_RECORD.split(data):
+        # The Collector begins no new line when it starts again, so a whole batch may follow.
+        last = record[max(record.rfind(b'{"resourceSpans"'), 0) :]
+        whole = last if _open_braces(last) == 0 else b""
+        lost = record.removesuffix(whole)
+        if lost.startswith(b"{") and _open_braces(lost) > 0:
+            torn.append(number)
+            kept += [b"\n" * lost.count(b"\n"), whole]
+        else:
+            kept.append(record)
+        number += record.count(b"\n")
+    return b"".join(kept), torn
+
+
+def _open_braces(text: bytes) -> int:
+    bare = _STRING.sub(b"", text)
+    return bare.count(b"{") - bare.count(b"}")
+
+
+def _pieces(path: Path, in_folder: bool) -> Iterator[Piece]:
     with _naming(path), open(path, "rb", buffering=_PIECE_BYTES) as file:
         lines: list[bytes] = []
-        offset = size = 0
+        offset = size = lines_before = 0
         is_huge = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
         limit = _MAX_LINE_BYTES if is_huge else MAX_FILE_BYTES
         while line := file.readline(limit + 1):
             # Inside a JSON value, one object never follows another without a comma.
             if size > _PIECE_BYTES and line[:1] == b"{" and lines[-1].endswith((b"}\n", b"}\r\n")):
-                yield Piece(Place(path, offset, size), b"".join(lines))
+                yield Piece(Place(path, offset, size, lines_before), b"".join(lines))
+                lines_before += len(lines)
                 lines, offset, size = [], offset + size, 0
             lines.append(line)
             size += len(line)
@@ -121,7 +150,7 @@ def _pieces(path: Path) -> Iterator[Piece]:
                 )
         data = b"".join(lines)
         lines.clear()
-        yield Piece(Place(path, offset, size), data)
+        yield Piece(Place(path, offset, size, lines_before, not (offset or in_folder)), data)
 
 
 @contextlib.contextmanager
@@ -133,7 +162,7 @@ def _naming(path: Path) -> Iterator[None]:
         raise ConfigurationError(f"Cannot read {path}: {cause}.") from None
 
 
-def parse_spans(data: bytes) -> list[Span]:
+def parse_spans(data: bytes, lines_before: int = 0) -> list[Span]:
     """The spans, if any, of a file or a batch in JSON. Raises a one-line `ValueError`."""
     try:
         try:
@@ -141,9 +170,9 @@ def parse_spans(data: bytes) -> list[Span]:
         except ValueError:
             # The standard parser names the line at fault, and accepts an escape for half an emoji.
             text = data.decode(json.detect_encoding(data))
-            return formats.spans_in(b"\n".join(map(codec.encode, _json_values(text))))
+            return formats.spans_in(b"\n".join(map(codec.encode, _json_values(text, lines_before))))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = lines_before + data.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"line {line} is not {error.encoding.upper()} text; "
             "a trace file is JSON, not protobuf or an archive"
@@ -154,7 +183,7 @@ def parse_spans(data: bytes) -> list[Span]:
         raise ValueError("its JSON is nested too deeply") from None
 
 
-def _json_values(text: str) -> Iterator[Any]:
+def _json_values(text: str, lines_before: int) -> Iterator[Any]:
     # Files that were joined each bring their byte order mark.
     decode, visible, end = json.JSONDecoder().raw_decode, re.compile(r"[^\s\ufeff]"), 0
     while first := visible.search(text, end):
@@ -163,5 +192,6 @@ def _json_values(text: str) -> Iterator[Any]:
         except json.JSONDecodeError as error:
             cut = error.msg.startswith("Unterminated") or not visible.search(text, error.pos)
             cause = "it is cut short" if cut else "it is not valid JSON"
-            raise ValueError(f"{cause} at line {error.lineno}, column {error.colno}") from None
+            line = lines_before + error.lineno
+            raise ValueError(f"{cause} at line {line}, column {error.colno}") from None
         yield value

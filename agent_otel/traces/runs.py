@@ -10,7 +10,7 @@ import attrs
 
 from agent_otel.core.codec import Json
 from agent_otel.telemetry import attributes as names
-from agent_otel.traces import calls, messages
+from agent_otel.traces import calls, conventions, messages
 from agent_otel.traces.calls import ModelCall, PastCall, ToolCall
 from agent_otel.traces.conventions import is_ours
 from agent_otel.traces.totals import Totals
@@ -111,15 +111,40 @@ class Run:
         return Totals().add(self.model_calls, self.is_complete)
 
     @property
+    def stuck_in(self) -> list[Span]:
+        """The innermost spans that never ended."""
+        if self.headless:
+            return [self.span]
+        spans = [span for run in self.family for span in run.spans if span.unfinished]
+        around = {span.parent for span in spans}
+        return [span for span in spans if span not in around]
+
+    @property
     def is_complete(self) -> bool:
-        """False if model calls are missing: a backend dropped them, or nothing traced them."""
-        if not (is_ours(self.span) or self.model_calls):
+        """False if model calls may be missing: their spans were lost, or nothing traced them."""
+        if self.in_partial_trace or not (is_ours(self.span) or self.model_calls):
             return False
-        claimed = self.span.number(names.TOTAL_INPUT_TOKENS) or 0
-        if len(self.attempts) > 1:  # A process that is killed loses its last spans.
-            claimed += self.span.number(names.EARLIER_INPUT_TOKENS) or 0
-        seen = sum([call.usage.input_tokens or 0 for call in self.model_calls]) if claimed else 0
-        return not self.in_partial_trace and seen >= claimed
+        if self.status == "unfinished":
+            # A killed process loses its last spans. Only in a tool is it known to have bought
+            # nothing more, and only a first attempt has no earlier ones to account for.
+            is_first = not (self.attempts[1:] or self.span.links)
+            return is_first and all(conventions.kind(span) == "tool" for span in self.stuck_in)
+        counted = self._counted_input_tokens()
+        seen = sum([call.usage.input_tokens or 0 for call in self.model_calls])
+        return counted is not None and seen >= counted
+
+    def _counted_input_tokens(self) -> float | None:
+        """What our runtime counted over all attempts. None if one died and none went on from it."""
+        counted: float | None = 0
+        # Attempts wait for one another, so the one that began last need not have worked last.
+        for attempt in sorted(self.attempts, key=lambda span: span.end):
+            own = attempt.number(names.TOTAL_INPUT_TOKENS)
+            earlier = attempt.number(names.EARLIER_INPUT_TOKENS)
+            if own is not None or earlier is not None:
+                counted = max(counted or 0, (own or 0) + (earlier or 0))
+            elif attempt.unfinished:
+                counted = None
+        return counted
 
     @property
     def failovers(self) -> dict[ModelCall, ModelCall]:

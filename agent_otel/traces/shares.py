@@ -29,11 +29,11 @@ class Share:
     places: dict[int, files.Place]
     last_piece: dict[str, int]
 
-    def traces(self) -> Iterator[list[Trace]]:
+    def traces(self, report: files.Report) -> Iterator[list[Trace]]:
         """A few at a time. Traces that link to one another come together."""
         waiting: dict[int, list[Span]] = {}
         for number, place in self.places.items():
-            for span in place.read().spans():
+            for span in place.read().spans(report):
                 if (last := self.last_piece.get(span.trace_id, number)) in self.own:
                     waiting.setdefault(last, []).append(span)
             yield traces_of(waiting.pop(number, ()))
@@ -55,7 +55,7 @@ def shares_of(
                 links.setdefault(one, set()).add(other)
                 links.setdefault(other, set()).add(one)
         if not any(mentions[before:]):
-            files.read_spans(source)  # This says what is wrong with it.
+            files.read_spans(source, _ignore)  # This says what is wrong with it.
     last = {trace_id: number for number, ids in enumerate(mentions) for trace_id in ids}
     while links:
         linked = [links.popitem()]
@@ -81,7 +81,11 @@ def _linked_traces(piece: files.Piece) -> list[tuple[str, str]]:
         return []
     with contextlib.suppress(ValueError):
         return formats.links_in_otlp(data)
-    return [(span.trace_id, link.trace_id) for span in piece.spans() for link in span.links]
+    return [(span.trace_id, link.trace_id) for span in piece.spans(_ignore) for link in span.links]
+
+
+def _ignore(gap: str) -> None:
+    """The second pass reports it."""
 
 
 def _trace_ids(data: bytes) -> set[str]:

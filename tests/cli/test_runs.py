@@ -73,7 +73,9 @@ def test_traces_spread_over_a_large_file_count_once_in_any_number_of_shares(tmp_
     (tmp_path / "big.jsonl").write_text("\n".join(lines))
     for most in (1, 3):
         parts = shares.shares_of([tmp_path / "big.jsonl"], most, least_bytes=1)
-        sizes = [len(trace.spans) for part in parts for some in part.traces() for trace in some]
+        sizes = [
+            len(trace.spans) for part in parts for some in part.traces(print) for trace in some
+        ]
         assert (len(parts), sizes) == (most, [3] * 300)
 
 

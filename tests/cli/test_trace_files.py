@@ -13,7 +13,7 @@ from opentelemetry.trace import Link, StatusCode
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.telemetry.trace_files import to_otlp_json
 from agent_otel.traces.files import MAX_FILE_BYTES, read_traces
-from tests.cli.otlp import EPOCH, TRACE, document, span
+from tests.cli.otlp import EPOCH, TRACE, chat, document, span
 
 ROOT = span(1, "root", attributes={"n": 7, "word": "привіт"})
 CHILD = span(2, "child", 1, (2, 4), failed=True)
@@ -138,7 +138,8 @@ def test_half_an_emoji_is_replaced(read):
         (" \n", "it is empty"),
         ("404 page not found", "not valid JSON at line 1"),
         (f"{TEXT}\n{{oops}}\n{TEXT}", "not valid JSON at line 2"),
-        (f"{TEXT}\n{TEXT[:100]}", "cut short at line 2"),
+        (TEXT[:100], "cut short at line 1"),
+        (f"{TEXT[:100]}\n{TEXT}\noops", "not valid JSON at line 3"),
         (f"{TEXT}\n" * 500 + "{oops}\n", "not valid JSON at line 501"),
         (gzip.compress(TEXT.encode()), "not UTF-8 text"),
         ({"name": "package"}, "holds no spans"),
@@ -155,6 +156,33 @@ def test_anything_else_names_its_cause_in_one_line(read, data, cause):
     with pytest.raises(ConfigurationError, match=cause) as caught:
         read(data)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("after", [b"", b"\n" + LINES[0].encode(), LINES[0].encode() + b"\n"])
+def test_a_line_may_be_torn_at_any_byte_and_others_may_follow(tmp_path, after):
+    last = span(3, 'torn {"привіт"}\n\x00', 1, attributes={"share": -1.5e-9, "yes": True})
+    line = json.dumps(document(last), ensure_ascii=False).encode()
+    for size in range(1, len(line)):
+        data = LINES[2].encode() + b"\n" + line[:size] + after
+        (path := tmp_path / "file").write_bytes(data)
+        gaps = []
+        [trace] = read_traces(path, report=gaps.append)
+        assert tree(trace) == [(0, "root"), (1, "child")][: 2 if after else 1], line[:size]
+        assert gaps == [f"line 2 of {path} is cut short"]
+
+
+@pytest.mark.parametrize("command", [["show"], ["runs"], ["runs", "--by", "agent"]])
+def test_the_commands_say_which_lines_were_torn(tmp_path, cli, failure, command):
+    line = json.dumps(document(chat(1, "m", None, (0, 1), (100, 10))))
+    (tmp_path / "a.jsonl").write_text(f"{line}\n" * 500 + line[:-9])
+    (tmp_path / "b.jsonl").write_text(line[:-9])
+    gaps = [
+        f"line {n} of {tmp_path / name}.jsonl is cut short" for n, name in [(501, "a"), (1, "b")]
+    ]
+    *shown, first, second = cli(*command, tmp_path).splitlines()
+    assert "100" in "".join(shown) and [first, second] == [f"Incomplete: {gap}." for gap in gaps]
+    assert cli(*command, tmp_path, "--json")["left_out"] == gaps
+    assert "cut short at line 1" in failure(*command, tmp_path / "b.jsonl")
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
@@ -177,6 +205,10 @@ def test_the_console_exporters_output_is_read(tmp_path):
     assert tree(trace) == [(0, "root")] + [(1, "child")] * 200
     assert trace.start == EPOCH + 1000
     assert (trace.spans[1].status_message, trace.spans[1].attributes) == ("why", {"n": 7})
+
+    (tmp_path / "killed.txt").write_text((tmp_path / "console.txt").read_text()[:-50])
+    with pytest.warns(UserWarning, match="is cut short"):
+        assert tree(read_traces(tmp_path / "killed.txt")[0]) == [(0, "child")] * 200
 
 
 def test_a_folder_is_read_whole_less_what_is_no_trace(tmp_path):

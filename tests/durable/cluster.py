@@ -125,7 +125,7 @@ class Cluster:
         return self.redis.exists("celery", "unacked") == 0
 
     def runs(self):
-        return read_runs(read_traces(self.folder / "traces"))
+        return read_runs(read_traces(self.folder / "traces", report=print))
 
 
 def kill(process):

@@ -143,6 +143,10 @@ def by_place(pairs):
     return places
 
 
+def stop_reasons(run):
+    return [attempt.text("agent_otel.stop_reason") for attempt in run.attempts]
+
+
 def test_every_run_finishes_and_nothing_that_was_saved_is_done_again(cluster):
     prefix, workers = f"{uuid.uuid4().hex}-", Workers(cluster)
     results = run_all(cluster, workers, prefix)
@@ -179,11 +183,14 @@ def test_every_run_finishes_and_nothing_that_was_saved_is_done_again(cluster):
     totals = [run.totals.input_tokens for run in runs]
     used = {name: result["usage"]["input_tokens"] for name, result in results.items()}
     known = {name: t.total for name, t in zip(names, totals, strict=True) if t.total is not None}
-    too_low = sum(total < (used.get(name) or 0) for name, total in known.items())
+    # No trace can tell of a last attempt that lost all its spans: the run shows as not completed.
+    ended = {n for n, run in zip(names, runs, strict=True) if "completed" in stop_reasons(run)}
+    too_low = {name for name, total in known.items() if total < (used.get(name) or 0)}
     in_traces = sum(total.known for total in totals) // TOKENS
     print(f"{list(used.values()).count(None)} results of unknown usage")
     print(f"{len(runs)} runs and {in_traces:.0f} answers in traces")
-    print(f"{len(runs) - len(known)} totals marked as partial, {too_low} too low")
+    print(f"{len(runs) - len(known)} totals marked as partial, {len(too_low)} too low")
+    assert not too_low & ended, "A total is too low, with no mark"
     assert len(names) == len(set(names)) and set(names) <= set(results), "A run shows in pieces"
     assert bought / 2 < in_traces <= bought  # A kill loses the last second's spans.
     for run in runs:

@@ -275,9 +275,41 @@ def test_another_frameworks_live_spans_are_judged_too(traces):
         (lambda: traces.assert_at_most(tokens=109), "found 110"),
         (lambda: traces.assert_at_most(cost_usd=1), "unknown"),
         (lambda: traces.assert_no_findings("repeated_call"), "were not captured"),
+        (lambda: traces.assert_no_findings(), "cannot rule out repeated_call, since"),
     ]:
         with pytest.raises(AssertionError, match=message):
             claim()
+
+
+async def test_findings_about_tokens_are_not_ruled_out_without_token_counts(traces):
+    await Agent(ScriptedModel([reply("ok", usage=Usage())]), name="support").run("Go")
+    traces.assert_no_findings("repeated_call", "slow_wait", "step_limit")
+    with pytest.raises(AssertionError, match="rule out cache_off, cache_break, large_result"):
+        traces.assert_no_findings()
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        lambda t: t.assert_tool_not_called("refund"),
+        lambda t: t.tool_calls("refund"),
+        lambda t: t.assert_no_findings("slow_wait"),
+        lambda t: t.assert_no_findings("repeated_call"),
+    ],
+)
+def test_an_agents_span_alone_denies_nothing(traces, claim):
+    tracer.start_span("invoke_agent theirs").end()
+    with pytest.raises(AssertionError, match="of theirs was traced"):
+        claim(traces)
+
+
+def test_a_file_with_a_torn_line_shows_what_it_has_and_denies_nothing(ran, tmp_path):
+    line = to_otlp_json(ran.spans)
+    (tmp_path / "run.jsonl").write_bytes(line + line[:200])
+    saved = Traces.from_file(tmp_path / "run.jsonl")
+    saved.assert_tool_called("refund")
+    with pytest.raises(AssertionError, match=r"line 2 of .* is cut short"):
+        saved.assert_tool_not_called("resend")
 
 
 def test_a_file_has_the_fixtures_assertions(ran, tmp_path):
@@ -301,6 +333,8 @@ def test_a_file_that_lost_spans_denies_nothing(ran, tmp_path, lost, cause):
     (tmp_path / "run.json").write_bytes(to_otlp_json([s for s in ran.spans if s.name != lost]))
     with pytest.raises(AssertionError, match=cause):
         Traces.from_file(tmp_path / "run.json").assert_tool_not_called("resend")
+    with pytest.raises(AssertionError, match=cause):
+        Traces.from_file(tmp_path / "run.json").assert_no_findings()
 
 
 async def test_findings_fail_a_test_unless_other_kinds_are_named(traces):

@@ -1,5 +1,7 @@
 """The pytest plugin, as an installed package's users meet it."""
 
+import re
+
 SUITE = """
 import sys
 import pytest
@@ -45,6 +47,10 @@ def test_expected(traces, app):
 def test_wrong(traces, app):
     assert app.support.run_sync("Go").text == "something else"
 
+def test_wrong_trace(traces, app):
+    app.tracer.start_span("only once").end()
+    traces.one("another")
+
 def test_open_span(traces, app):
     app.tracer.start_span("leak")
 
@@ -73,7 +79,9 @@ chain = Agent([down, ok], name="chain", failover=Failover(failure_threshold=1))
 def test_a_suite_with_no_configuration(pytester):
     pytester.makepyfile(test_suite=SUITE, application=APPLICATION)
     result = pytester.runpytest_subprocess("-p", "no:asyncio", "-p", "no:hypothesispytest")
-    result.assert_outcomes(passed=8, failed=3, errors=1)
+    result.assert_outcomes(passed=8, failed=4, errors=1)
+    failures = result.stdout.str().partition("short test summary")[0]
+    assert len(re.findall(r"only once$", failures, re.MULTILINE)) == 1
     result.stdout.fnmatch_lines(
         [
             "*ERROR at teardown of test_fixture_leaks*",

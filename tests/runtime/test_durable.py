@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 
 import pytest
 
@@ -159,19 +160,26 @@ async def test_an_attempt_links_to_one_that_died_in_its_first_request(traces):
     assert left[0].texts() == [message.text for message in result.messages] == ["go", "Hi."]
 
 
-async def test_joined_attempts_have_no_total_when_a_dead_process_lost_a_span(traces):
+async def test_whichever_spans_a_kill_loses_a_total_is_right_or_unknown(traces):
+    """A run fails, goes on, and is delivered again. Each process may lose its last spans."""
     asks = reply(call("add", a=1, b=1), usage=Usage(100, 10))
-    agent = durable(JsonStore(), asks, overloaded(), reply("2", usage=Usage(200, 10)))
-    await asyncio.gather(agent.run("go", **ONCE), return_exceptions=True)
-    await agent.run("go", **ONCE)
+    agent = durable(JsonStore(), asks, overloaded(), asks, reply("2", usage=Usage(200, 10)))
+    exports = []
+    for _ in range(3):
+        await asyncio.gather(agent.run("go", **ONCE), return_exceptions=True)
+        exports.append(traces.spans[sum(map(len, exports)) :])
 
-    def total(spans):
+    def total(*sizes):
+        spans = [span for export, n in zip(exports, sizes, strict=True) for span in export[:n]]
         [run] = read_runs(traces_of(map(from_sdk, spans)))
         return run.totals.input_tokens.total
 
-    lost = traces.all("chat m")[0].context
-    assert total(traces.spans) == 300
-    assert total(span for span in traces.spans if span.context != lost) is None
+    first, second, _ = map(len, exports)
+    for sizes in itertools.product(range(first + 1), range(second + 1), range(2)):
+        if any(sizes[1:]):
+            assert total(*sizes) in (400, None), sizes
+    assert total(first, second, 1) == total(1, second, 0) == total(1, second - 1, 1) == 400
+    assert total(first - 1, 0, 0) is None
 
 
 @pytest.mark.parametrize("parents_spans_left", [False, True])

@@ -45,16 +45,10 @@ def _ran_out(run: Run) -> bool:
 
 def unfinished(run: Run) -> Iterator[Finding]:
     """One finding for each innermost span that never ended: that is where the run was."""
-    if run.headless:
-        stuck = [run.span]
-    else:
-        spans = [span for each in run.family for span in each.spans if span.unfinished]
-        around = {span.parent for span in spans}
-        stuck = [span for span in spans if span not in around]
     advice = "It is still there, or its process was stopped."
     if run.status != "unfinished":
         advice = "The run ended without it."
-    for span in stuck:
+    for span in run.stuck_in:
         yield Finding(
             "unfinished",
             span,

@@ -209,18 +209,21 @@ def test_search_reads_values_and_not_their_names(server):
     assert server.get("search", q="gen_ai.agent.name") == []
 
 
-def test_what_was_acknowledged_survives_a_kill_in_the_middle_of_a_write(tmp_path):
+def test_what_was_acknowledged_survives_a_kill_in_the_middle_of_a_write(tmp_path, cli):
     path = tmp_path / "runs.jsonl"
     path.write_bytes(b"\xef\xbb\xbf" + batch(agent_span(1, "saved")) + b"\r\n\r\n{}")
     with Server("--save", path) as server:
         server.post(json.dumps(document(agent_span(2, "acknowledged")), indent=2))
     with path.open("ab") as file:
         file.write(batch(agent_span(3, "torn"))[:-40])
+    before = path.read_bytes()
     with Server("--save", path) as server:
         server.send(agent_span(4, "later"))
         assert [entry["agent"] for entry in server.entries()] == ["saved", "acknowledged", "later"]
-        assert "Dropped the unfinished last line" in server.kill()
-    assert main(["runs", str(path)]) == 0
+        assert f"line 5 of {path}: it is cut short" in server.kill()
+    assert path.read_bytes().startswith(before)
+    listed = cli("runs", path, "--json")
+    assert [run["agent"] for run in listed["runs"]] == ["saved", "acknowledged", "later"]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +238,7 @@ def test_what_was_acknowledged_survives_a_kill_in_the_middle_of_a_write(tmp_path
 def test_another_kind_of_file_is_left_as_it_is(tmp_path, capsys, data):
     (path := tmp_path / "trace.json").write_bytes(data)
     assert main(["serve", "--port", "0", "--save", str(path)]) == 1
-    assert "line 1 is not a batch of OTLP JSON Lines" in capsys.readouterr().err
+    assert "it is not OTLP JSON Lines" in capsys.readouterr().err
     assert path.read_bytes() == data
 
 
