@@ -75,6 +75,12 @@ class Aside(Record, frozen=True):
     messages: tuple[Message, ...] = ()
 
 
+class Reworded(Record, frozen=True):
+    """Middleware changed the text of the latest answer, which was saved before it paused."""
+
+    text: str
+
+
 class CallStarted(Record, frozen=True):
     """Saved before a tool may act. `key` stays the same if the call is tried again."""
 

@@ -34,6 +34,7 @@ _TYPES: dict[str, Any] = {
     "prompt_held": records.PromptHeld,
     "model_answered": records.ModelAnswered,
     "aside": records.Aside,
+    "reworded": records.Reworded,
     "call_started": records.CallStarted,
     "call_suspended": records.CallSuspended,
     "calls_given_up": records.CallsGivenUp,

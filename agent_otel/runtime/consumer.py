@@ -39,6 +39,7 @@ class Consumer:
         self._stopper: Channel | None = parent._stopper if parent else own
         self.can_pause: bool = parent.can_pause if parent else call is None
         self._validated = validated
+        self._committed: list[str] = []
         outlets = [Outlet(c, invocation_id) for c in channels if c is own or c.sub_agents]
         self.stream: AnswerStream | None = AnswerStream(outlets) if outlets else None
         self.answers_for_parent = bool(call and call.handoff and parent)
@@ -79,7 +80,16 @@ class Consumer:
         if self.stream:
             if self.answers_for_parent:
                 self.stream.retract()
+            self._committed = self.stream.pieces
             self.stream.begin()
+
+    def reword(self, text: str) -> None:
+        """Change the text of the answer that was last committed."""
+        if self.stream and not self.answers_for_parent:
+            self.stream.begin()
+            self.stream.pieces = self._committed
+            self.show(text)
+            self.commit()
 
     @property
     def shown(self) -> str:

@@ -20,18 +20,35 @@ from agent_otel.runtime.concurrency.channel import Stopped
 from agent_otel.runtime.run import Run
 
 
-def accept(run: Run, draft: Draft | None, result: RunResult[Any]) -> RunResult[Any]:
-    """End the run with what its middleware returned."""
-    if run.state.pending():
-        run.journal.add(RunEnded(StopReason.APPROVAL))
-        return result
-    if (text := _replacement(draft, result)) is not None:
-        _replace(run, draft, text)
+def accept(
+    run: Run, draft: Draft | None, given: RunResult[Any] | None, result: RunResult[Any]
+) -> RunResult[Any]:
+    """End the run with the `result` that its middleware made of what it was `given`."""
+    text = _replacement(given, result)
+    if not run.state.pending():
+        return _accept_answer(run, draft, text if draft else result.text or None, result)
+    is_own = result.invocation_id == run.id  # Otherwise a run of the middleware's took over.
+    if is_own and result.stop_reason is not StopReason.APPROVAL:
+        _reword(run, "")
+        return _accept_answer(run, None, result.text, result)
+    if is_own and text is not None:
+        _reword(run, text)
+        result = attrs.evolve(result, messages=run.journal.messages())
+    run.journal.add(RunEnded(StopReason.APPROVAL))
+    return result
+
+
+def _accept_answer(
+    run: Run, draft: Draft | None, replacement: str | None, result: RunResult[Any]
+) -> RunResult[Any]:
+    if replacement is not None:
+        _replace(run, draft, replacement)
+        result = attrs.evolve(result, messages=run.journal.messages())
     elif draft and not run.consumer.shown:  # It was held back until middleware had seen it.
         run.consumer.show(result.text)
     from_a_tool = draft is not None and draft.answered is None
     run.journal.add(RunEnded(result.stop_reason, _as_data(result.output) if from_a_tool else None))
-    return result if text is None else attrs.evolve(result, messages=run.journal.messages())
+    return result
 
 
 def withdraw(run: Run, draft: Draft) -> None:
@@ -40,32 +57,47 @@ def withdraw(run: Run, draft: Draft) -> None:
     run.consumer.show("")
 
 
-def interrupt(run: Run, draft: Draft | None, error: BaseException, guarded: bool) -> None:
-    """Leave a history that is true, and that any provider accepts."""
+def interrupt(
+    run: Run, draft: Draft | None, error: BaseException, judged: RunResult[Any] | None
+) -> None:
+    """Leave a history that is true, and that any provider accepts.
+
+    `judged` is the result that `around_run` had been given, and did not let through.
+    """
     cut_off = isinstance(error, (asyncio.CancelledError, Stopped))
-    seen = run.consumer.shown if cut_off else ""
-    left = run.watcher.failure(error) is None and not run.journal.is_nested
-    if run.is_durable and not left and (draft or run.state.unfinished()):
-        seen = ""  # The next attempt will have this answer judged, or its handoff give it again.
+    reader_left = run.watcher.failure(error) is None and not run.journal.is_nested
+    # The next attempt will have this answer judged, or its handoff give it again.
+    will_be_given_again = run.is_durable and not reader_left and (draft or run.state.unfinished())
+    seen = run.consumer.shown if cut_off and not will_be_given_again else ""
+
     if draft is None:
         if seen or not isinstance(error, ProviderError):
             run.consumer.show(seen)
-    elif run.consumer.answers_for_parent or (guarded and not seen):
-        withdraw(run, draft)  # It was refused, or those who judge it never got to.
-    elif cut_off and not left:
-        accept(run, draft, draft.result)  # All was done but the saving.
+    elif run.consumer.answers_for_parent or (judged and not seen):
+        withdraw(run, draft)
+    elif cut_off and not reader_left:  # All was done but the saving.
+        accept(run, draft, draft.result, draft.result)
+
     if run.state.pending():
-        if left:
+        if judged and judged.text and not (cut_off and run.consumer.stream):
+            _reword(run, "")
+        if reader_left:
             run.journal.add(RunEnded(StopReason.APPROVAL))
         return
-    if left or seen:
+    if reader_left or seen:
         outcomes.give_up_all(run)
     else:
         outcomes.suspend_all(run)
     if seen and draft is None:
         run.journal.add(Message.assistant(seen))
-    if left:
+    if reader_left:
         run.journal.add(RunEnded(StopReason.ABANDONED))
+
+
+def _reword(run: Run, text: str) -> None:
+    """Change what was said beside the calls that wait for approval."""
+    run.journal.reword(text)
+    run.consumer.reword(text)
 
 
 def _replace(run: Run, draft: Draft | None, text: str) -> None:
@@ -80,11 +112,9 @@ def _replace(run: Run, draft: Draft | None, text: str) -> None:
     run.consumer.show(text)
 
 
-def _replacement(draft: Draft | None, result: RunResult[Any]) -> str | None:
+def _replacement(given: RunResult[Any] | None, result: RunResult[Any]) -> str | None:
     """The answer that middleware put in the model's place, by whichever field it changed."""
-    if draft is None:
-        return result.text or None
-    if result is (given := draft.result):
+    if given is None or result is given:
         return None
     if result.text != given.text:
         return result.text
@@ -92,10 +122,13 @@ def _replacement(draft: Draft | None, result: RunResult[Any]) -> str | None:
         output = result.output
         return output if isinstance(output, str) else codec.encode(output).decode()
     if result._messages is not given._messages:
-        said = [message for message in result.messages if message.role == "assistant"][-1:]
-        if said and said[0].text != given.text:
-            return said[0].text
+        said = _last_said(result)
+        return None if said == _last_said(given) else said
     return None
+
+
+def _last_said(result: RunResult[Any]) -> str | None:
+    return next((m.text for m in reversed(result.messages) if m.role == "assistant"), None)
 
 
 def _as_data(output: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from agent_otel.core.later import Later
 from agent_otel.core.messages import Message, Record
-from agent_otel.core.records import Aside, Compacted, Prompted, RunStarted, SubAgentWrote
-from agent_otel.runtime.state import CallState, Entry, State, carrying, transcript
+from agent_otel.core.records import Aside, Compacted, Prompted, Reworded, RunStarted, SubAgentWrote
+from agent_otel.runtime.state import CallState, Entry, State, carrying, reworded, transcript
 
 LAST_SAVE_SECONDS = 1.0
 """How long a run that was cancelled waits for its store."""
@@ -105,6 +105,15 @@ class Journal:
         kept, self._entries = self._entries[:length], []
         self.state, self.unanswered = State(self._history), None
         self.add(*kept)
+
+    def reword(self, text: str) -> None:
+        """Change the latest answer's text. One that is saved already can only be overruled."""
+        for at in reversed(range(self._saved, len(self))):
+            if type(entry := self._entries[at]) is Message and entry.role == "assistant":
+                self._entries[at] = reworded(entry, text)
+                self.rewind(len(self))
+                return
+        self.add(Reworded(text))
 
     def messages(self, length: int | None = None) -> Later[Message]:
         state, older = self.state, self._older

@@ -85,6 +85,8 @@ class Session:
         self._earlier: RunProgress | None = None
         self._loop: Loop | None = None
         self._asked: Message | None = None
+        self._given: RunResult[Any] | None = None
+        """What `call_next` last returned."""
         self._stage: Literal["middleware", "loop", "ending"] = "middleware"
 
     async def run(self) -> None:
@@ -114,7 +116,9 @@ class Session:
         except BaseException as error:
             self._stage = "ending"
             if self._loop:
-                ending.interrupt(run, self._loop.judge.draft, error, bool(guards))
+                draft = self._loop.judge.draft
+                judged = (draft.result if draft else self._given) if guards else None
+                ending.interrupt(run, draft, error, judged)
                 if run.is_durable:  # Even if nothing else is left to save.
                     run.journal.add(run.ledger.total())
             if run.watcher.failure(error) is None:
@@ -132,7 +136,7 @@ class Session:
         if self._loop is None:  # Middleware answered in the run's place.
             run.consumer.show(result.text)
             return result
-        result = ending.accept(run, self._loop.judge.draft, result)
+        result = ending.accept(run, self._loop.judge.draft, self._given, result)
         if run.is_durable:  # Even a prompt that got an empty answer, or it would be bought again.
             run.journal.unanswered = None
         if not self._config.guards:
@@ -167,8 +171,8 @@ class Session:
         run = self._run
         if self._stage == "middleware" and own_loop is asyncio.get_running_loop():
             # Such as a fallback agent. What this run has done stands, and it lets go.
-            if self._loop and self._loop.judge.draft:
-                ending.accept(run, self._loop.judge.draft, self._loop.judge.draft.result)
+            if self._loop and (draft := self._loop.judge.draft):
+                ending.accept(run, draft, draft.result, draft.result)
             await self._save()
             await self._held.aclose()
             run.journal = Journal(run.state.messages(), run.ledger.total)
@@ -194,12 +198,13 @@ class Session:
     async def _converse(self, prompt: Prompt | None) -> RunResult[Any]:
         """What middleware gets as `call_next`."""
         run, asked = self._run, None if prompt is None else Message.user(prompt)
-        self._stage = "loop"
+        self._stage, self._given = "loop", None
         try:
             opening = self._ask_again(self._loop, asked) if self._loop else await self._begin(asked)
             assert self._loop
             self._asked = asked
-            return await self._loop.run(opening)
+            self._given = await self._loop.run(opening)
+            return self._given
         except BaseException as error:
             if self._loop:
                 outcomes.suspend_all(run)

@@ -19,7 +19,9 @@ from agent_otel.core.messages import (
     ApprovalRequest,
     Message,
     Part,
+    Reasoning,
     Record,
+    Text,
     ToolCall,
     ToolResult,
 )
@@ -218,9 +220,8 @@ class State:
                 call.decision = part
         elif call and call.sub_agent is None:
             call.request = part
-        if (
-            not self._has_records
-        ):  # Version 1: no call starts before the decisions, and any may after.
+        if not self._has_records:
+            # Version 1: no call starts before the decisions, and any may after.
             for each in self.calls.values():
                 each.started = isinstance(part, ApprovalDecision)
 
@@ -261,6 +262,12 @@ class State:
                 self._apply_aside(record)
                 if record.reason == "replaced":
                     return
+            case records.Reworded() if answer := self._answer:
+                self._answer, run.text = reworded(answer, record.text), record.text
+                for messages in (self._messages, self._view):
+                    messages[:] = [self._answer if m is answer else m for m in messages]
+                if run.steps:
+                    run.steps[-1] = rebuilt(run.steps[-1], self._answer, raw=None)
             case records.Compacted():
                 self._close_calls()
                 self._view, self.compacted, self.usage_is_current = (
@@ -324,6 +331,12 @@ class State:
 
 def carrying(message: Message, riding: Iterable[Record]) -> Message:
     return Message(message.role, message.parts, message.source, records=tuple(map(_bare, riding)))
+
+
+def reworded(answer: Message, text: str) -> Message:
+    """An answer's calls under other words. It is no longer the provider's own, signed one."""
+    rest = [part for part in answer.parts if type(part) not in (Text, Reasoning)]
+    return Message("assistant", [Text(text), *rest] if text else rest)
 
 
 def _bare(record: Record) -> Record:

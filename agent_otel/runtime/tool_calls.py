@@ -91,9 +91,6 @@ class Batch:
         if len(calls) == 1:
             yield calls
             return
-        if len(calls) == 1:
-            yield calls
-            return
         for alone, group in itertools.groupby(sorted(calls, key=self._is_handoff), self._is_alone):
             neighbours = list(group)
             yield from ([call] for call in neighbours) if alone else [neighbours]

@@ -1,6 +1,7 @@
 """What middleware, a validator or a predicate decides is what is streamed, stored and run."""
 
 import asyncio
+import contextlib
 import dataclasses
 
 import attrs
@@ -16,10 +17,13 @@ from agent_otel import (
     OutputError,
     Retry,
     RunContext,
+    StopReason,
     TextDelta,
     ToolSearch,
     Toolset,
     Usage,
+    dump_messages,
+    pending_approvals,
     tool,
 )
 from agent_otel.testing import FakeProvider, ScriptedModel, call, reply, search
@@ -153,6 +157,61 @@ def test_an_answer_that_around_run_replaces_or_refuses_is_never_stored(how):
     else:
         assert (store.texts(), shown(events)) == (["go", "[blocked]"], "[blocked]")
     assert told(store.messages) == ["2"] and "card 4111" not in "".join(store.saves)
+
+
+def masking(how):
+    async def guard(run, prompt, call_next):
+        result = await call_next(prompt)
+        if not result.pending_approvals:
+            return result
+        if how == "raise":
+            raise PermissionError
+        if how == "answer":
+            return attrs.evolve(
+                result, text="No.", stop_reason=StopReason.COMPLETED, pending_approvals=[]
+            )
+        return attrs.evolve(result, **{how: "card #"})
+
+    return around("around_run", guard)
+
+
+@pytest.mark.parametrize("format", ["anthropic", "openai", "gemini"])
+@pytest.mark.parametrize(
+    ("how", "left"), [("text", "card #"), ("output", "card #"), ("raise", ""), ("answer", "No.")]
+)
+def test_text_that_around_run_changes_on_a_pause_is_retracted_and_never_stored(format, how, left):
+    fake, store = FakeProvider(format, [["card 4111", call("add", a=1, b=1)], "Done."]), JsonStore()
+    options = {"conversation_store": store, "middleware": masking(how)}
+    agent = Agent(fake.model(), name="a", tools=[tool(add, needs_approval=True)], **options)
+    ids, events = {"conversation_id": "c", "invocation_id": "i"}, []
+    with contextlib.suppress(PermissionError):
+        events.extend(agent.stream_sync("go", **ids))
+    assert shown(events) == left == "".join(store.texts()[1:])
+    assert "card 4111" not in "".join(store.saves)
+    if how != "raise":
+        assert agent.run_sync("go", **ids).text == left
+
+    waiting = {each.id: True for each in pending_approvals(store.messages)}
+    assert bool(waiting) == (how != "answer")
+    done = agent.run_sync(None if waiting else "more", conversation_id="c", decisions=waiting)
+    assert done.text == "Done." and not fake.refusals
+    assert told(done.messages) == ["2" if waiting else "This call was not run."]
+
+
+def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_it():
+    clerk = scripted(
+        call("add", a=1, b=1), "2", name="clerk", tools=[tool(add, needs_approval=True)]
+    )
+    model, store = ScriptedModel([["card 4111", call("clerk", prompt="sum")], "Done."]), JsonStore()
+    options = {"conversation_store": store, "middleware": masking("text")}
+    agent = Agent(model, name="a", tools=[clerk.as_tool()], **options)
+    ids = {"conversation_id": "c", "invocation_id": "i"}
+    assert shown(agent.stream_sync("go", **ids)) == "card #"
+
+    again = agent.run_sync("go", **ids)
+    assert again.text == again.steps[-1].text == "card #" and store.texts() == ["go", "card #"]
+    done = agent.run_sync(**ids, decisions={again.pending_approvals[0].id: True})
+    assert "4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
 
 
 @dataclasses.dataclass
