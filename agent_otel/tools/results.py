@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import datetime
+import decimal
+import enum
 import inspect
 import io
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -18,6 +24,8 @@ from agent_otel.core.values import opened
 
 _BYTES = (bytes, bytearray, memoryview)
 _PLAIN = frozenset({str, int, bool, type(None)})
+_ALWAYS_WHOLE = _PLAIN | {datetime.date, datetime.datetime, decimal.Decimal, uuid.UUID}
+_flatten = itertools.chain.from_iterable
 
 
 def drawn(value: Any) -> Any:
@@ -68,8 +76,6 @@ class _Writer:
             )
         if type(value) in (list, tuple) and Attachment in map(type, value):
             return "\n".join(filter(None, map(self.text, value)))
-        if type(value) is list and _are_dataclasses(value):  # Most rows are plain once opened.
-            value = list(map(opened, value))
         return (_plain_json(value) or codec.encode(self._data(value))).decode()
 
     def _data(self, value: Any) -> Any:
@@ -111,17 +117,44 @@ class _Writer:
         return name if isinstance(name, str) else codec.encode(name).decode()
 
 
-def _are_dataclasses(items: list[Any]) -> bool:
-    return all(map(dataclasses.is_dataclass, set(map(type, items))))
-
-
 def _plain_json(value: Any) -> bytes | None:
-    """The JSON of a value that is only JSON's types. A round trip tells far sooner than a walk."""
+    """The value's JSON, if msgspec writes all of it just as `_Writer` would.
+
+    It checks one level at a time, so that a table costs no Python call for each row.
+    """
     try:
-        data = msgspec.json.encode(value)
-        return data if msgspec.json.decode(data) == value else None
-    except (TypeError, ValueError):
+        data = msgspec.json.encode(value)  # First, since it stops at a value that holds itself.
+        level = [value]
+        while level:
+            kinds = set(map(type, level))
+            below: list[Any] = []
+            for kind in kinds - _ALWAYS_WHOLE:
+                items = level if len(kinds) == 1 else [v for v in level if type(v) is kind]
+                below += _inside(kind, items)
+            level = below
+    except (TypeError, ValueError, KeyError, AttributeError):
         return None
+    return data
+
+
+def _inside(kind: type, items: list[Any]) -> Iterable[Any]:
+    """What these items of one kind hold. It raises where msgspec would lose something."""
+    if kind is dict and set(map(type, set().union(*items))) <= {str}:
+        return _flatten(map(dict.values, items))
+    if kind is list or kind is tuple:
+        return _flatten(items)
+    if kind is float and not any(map(math.isinf, items)):
+        return ()
+    if issubclass(kind, enum.Enum):
+        return [item.value for item in items]
+    has_own_form = hasattr(kind, "model_dump") or hasattr(kind, "__pydantic_serializer__")
+    if has_own_form or not dataclasses.is_dataclass(kind):
+        raise TypeError(kind)
+    names = [field.name for field in dataclasses.fields(kind)]
+    if not hasattr(items[0], "__dict__"):
+        return _flatten(map(operator.attrgetter(name), items) for name in names)
+    rows = list(map(vars, items))  # msgspec leaves out a field that is not among these.
+    return _flatten(map(operator.itemgetter(name), rows) for name in names)
 
 
 def _as_file(value: Any) -> Attachment | None:

@@ -51,6 +51,16 @@ class Box:
     inside: object
 
 
+@dataclasses.dataclass(slots=True)
+class Crate:
+    inside: object
+
+
+@dataclasses.dataclass
+class Invoice:
+    currency: str = dataclasses.field(default="EUR", init=False)
+
+
 @attrs.frozen
 class Account:
     name: str
@@ -104,8 +114,12 @@ def rows(query):
         ([pydantic.AnyUrl("https://a.b/"), Money()], ["https://a.b/", "$5"]),
         ({"error": KeyError("k"), "raw": b"\xff"}, {"error": "KeyError: 'k'", "raw": "/w=="}),
         (["\ud83e"], ["\ufffd"]),
+        ([Crate((DAY, Size.BIG, 1.5)), None], [{"inside": ["2027-01-02", "big", 1.5]}, None]),
+        ([Crate(1.5), Crate({"most": -1e999})], [{"inside": 1.5}, {"inside": {"most": "-inf"}}]),
+        ([Box(1), Box(Letter(**{"from": "a"}))], [{"inside": 1}, {"inside": {"from": "a"}}]),
+        ([Invoice()], [{"currency": "EUR"}]),
     ],
-    ids=range(16),
+    ids=range(20),
 )
 def test_data_arrives_whole_as_json(value, expected):
     assert json.loads(returning(value).content) == expected
@@ -127,7 +141,7 @@ def test_an_attachment_at_any_depth_is_attached_once():
 
 def looped():
     items = []
-    items.append(items)
+    items += [items, items]
     return items
 
 
