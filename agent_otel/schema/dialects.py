@@ -125,7 +125,7 @@ def output_schema(output: OutputDefinition, dialect: Dialect) -> Json | None:
 @functools.lru_cache(maxsize=16384)
 def _tool_schema(text: bytes, rules: _Rules) -> Json:
     root = _Writer(plain_object(standard(codec.decode(text))), rules).write()
-    return {k: v for k, v in root.items() if k in (rules.root_keywords or root)}
+    return nodes.without(root, *root.keys() - rules.root_keywords) if rules.root_keywords else root
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,7 +142,7 @@ class _Inexpressible(Exception):
 
 
 _NEVER: tuple[object, ...] = (False, {"not": {}})
-_ONLY_FOR = {"properties": "object", "required": "object", "items": "array"}
+_TYPE_NEEDED = {"properties": "object", "required": "object", "items": "array"}
 
 
 class _Writer:
@@ -158,12 +158,15 @@ class _Writer:
         root, definitions = self._node(self._root), {}
         for name, definition in self._definitions.items():
             definitions[name] = self._node(definition)
-            if name in nodes.reachable(definition, self._definitions):
+            if self._is_recursive(name):
                 if not self._rules.recursion:
                     raise _Inexpressible
                 if not self._rules.required_recursion:
                     definitions[name] = self._with_optional_loops(definitions[name], name)
         return _without_unused(root | {"$defs": definitions})
+
+    def _is_recursive(self, name: str) -> bool:
+        return name in nodes.reachable(self._definitions[name], self._definitions)
 
     def _node(self, node: Json) -> Json:
         rules = self._rules
@@ -195,7 +198,7 @@ class _Writer:
         if "anyOf" in node:
             node["anyOf"] = [_as_dict(each) for each in node["anyOf"] if each not in _NEVER] or [{}]
         if kinds := nodes.types_of(node):
-            node = {k: v for k, v in node.items() if _ONLY_FOR.get(k, kinds[0]) in kinds}
+            node = nodes.without(node, *(k for k in _TYPE_NEEDED if _TYPE_NEEDED[k] not in kinds))
         if "properties" in node or "required" in node:
             fields = node.get("properties", {})
             fields = {name: _as_dict(f) for name, f in fields.items() if f not in _NEVER}
@@ -206,10 +209,10 @@ class _Writer:
         return node
 
     def _opened(self, given: Any) -> Json:
-        """A part of an `allOf`, with its own keywords in view wherever that can end."""
+        """A part of an `allOf`, merged with the definition that it names, unless that recurs."""
         part = self._simplified(_as_dict(given))
         name = nodes.target(part)
-        if name is None or name in nodes.reachable(self._definitions[name], self._definitions):
+        if name is None or self._is_recursive(name):
             return part
         return nodes.merged(self._opened(self._definitions[name]), nodes.without(part, "$ref"))
 
@@ -233,6 +236,7 @@ class _Writer:
         return True
 
     def _with_optional_loops(self, node: Json, name: str) -> Json:
+        """The node, with each field that leads back to the definition `name` made optional."""
         node = nodes.map_children(node, lambda child: self._with_optional_loops(child, name))
         looping = [
             field

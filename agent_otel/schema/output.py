@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import typing
 from typing import Annotated, Any
-
-import attrs
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import legal_name
 from agent_otel.schema import shapes
-from agent_otel.schema.parameters import with_original_names
 
 _WRAPPER = "value"
 _FENCE = re.compile(r"^[ \t]*```[ \t]*(?:json)?", re.IGNORECASE | re.MULTILINE)
@@ -27,18 +23,21 @@ class OutputSchema:
     `schema` has an object at its root, so any other type is wrapped in one.
     """
 
-    __slots__ = ("_convert", "_wrapped", "name", "schema")
-
     def __init__(self, output_type: Any) -> None:
         try:
-            hash(output_type)
-        except TypeError:
-            describe = _describe.__wrapped__
-        else:
-            describe = _describe
-        described = describe(output_type)
-        self.schema, self._convert = described.shape.schema, described.shape.convert
-        self._wrapped = described.wrapped
+            if isinstance(output_type, (str, dict, list, tuple)):
+                raise TypeError("it is a value, not a type")
+            shape = shapes.shape_of(output_type)
+            self._wrapped = shape.schema.get("type") != "object"
+            if self._wrapped:
+                shape = shapes.shape_of({_WRAPPER: output_type})
+        except TypeError as error:
+            raise ConfigurationError(
+                f"output_type {output_type!r} has no JSON Schema ({error}). Use a dataclass, attrs "
+                "class, TypedDict, pydantic model or enum defined at module level, or a list of "
+                "one."
+            ) from error
+        self.schema, self._convert = shape.schema, shape.convert
         self.name = legal_name(_name(output_type))
 
     def parse(self, text: str) -> Any:
@@ -82,30 +81,6 @@ class OutputSchema:
         if self._wrapped and text in self.schema["properties"][_WRAPPER].get("enum", ()):
             return text
         raise ValueError(f"The answer is not valid JSON: {problem}")
-
-
-@attrs.frozen
-class _Described:
-    shape: shapes.Shape
-    wrapped: bool
-
-
-@functools.lru_cache(maxsize=256)
-def _describe(output_type: Any) -> _Described:
-    try:
-        if isinstance(output_type, (str, dict, list)):
-            raise TypeError("it is a value, not a type")
-        shape = shapes.shape_of(output_type)
-        wrapped = shape.schema.get("type") != "object"
-        if wrapped:
-            shape = shapes.shape_of({_WRAPPER: output_type})
-    except TypeError as error:
-        raise ConfigurationError(
-            f"output_type {output_type!r} has no JSON Schema ({error}). Use a dataclass, attrs "
-            "class, TypedDict, pydantic model or enum defined at module level, or a list of one."
-        ) from error
-    convert = with_original_names(shape.convert, shape.schema)
-    return _Described(shapes.Shape(shape.schema, convert), wrapped)
 
 
 def _name(hint: Any) -> str:

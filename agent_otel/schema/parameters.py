@@ -20,16 +20,8 @@ from agent_otel.schema import nodes
 _T = TypeVar("_T")
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _UNIONS = ("anyOf", "oneOf")
-_CONDITIONS = (
-    "not",
-    "if",
-    "then",
-    "else",
-    "enum",
-    "const",
-    "dependentRequired",
-    "dependentSchemas",
-)
+_DEPENDENCIES = ("dependentRequired", "dependentSchemas")
+_CONDITIONS = ("not", "if", "then", "else", "enum", "const", *_DEPENDENCIES)
 _COMPOUND = frozenset({"$ref", "allOf", *_UNIONS, *_CONDITIONS})  # Refused at the root.
 
 
@@ -118,17 +110,13 @@ def _flattened(node: Any, definitions: Json, open_refs: set[str]) -> Json:
 
 def _either(branches: list[Json], declared: set[str]) -> Json:
     """An object with the fields of all the branches. Those `declared` outside them are left out."""
+    if not branches:
+        return {}
     forms: dict[str, list[Any]] = {}
     for branch in branches:
         for name, field in branch.get("properties", {}).items():
-            if (
-                name not in declared
-                and field is not False
-                and field not in forms.setdefault(name, [])
-            ):
-                forms[name].append(field)
-    if not branches:
-        return {}
+            if name not in declared and field not in (False, *forms.get(name, ())):
+                forms.setdefault(name, []).append(field)
     fields = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
     either: Json = {"properties": fields} if fields else {}
     first, *others = [branch.get("required", []) for branch in branches]

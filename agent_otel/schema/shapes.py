@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import types
@@ -15,9 +16,9 @@ import attrs
 import msgspec
 from msgspec import inspect as mi
 
-from agent_otel.core import codec
 from agent_otel.core.codec import Json
 from agent_otel.schema import nodes, validation
+from agent_otel.schema.parameters import with_original_names
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -32,17 +33,28 @@ class Shape:
 
 def shape_of(hint: Any) -> Shape:
     """Raise `TypeError` when JSON cannot describe the hint. A dict of hints is an object."""
+    key = tuple(hint.items()) if isinstance(hint, dict) else hint
     try:
-        hint = _record(hint) if isinstance(hint, dict) else hint
-        shape = _by_pydantic(hint) if uses_pydantic(hint) else _by_msgspec(_decodable(hint))
+        hash(key)
+    except TypeError:
+        return _shape.__wrapped__(key)
+    return _shape(key)
+
+
+@functools.lru_cache(maxsize=1024)  # Services build their agents and closures for each request.
+def _shape(key: Any) -> Shape:
+    try:
+        hint = _record(dict(key)) if isinstance(key, tuple) else key
+        shape = _by_pydantic(hint) if _uses_pydantic(hint) else _by_msgspec(_decodable(hint))
     except (NameError, RuntimeError, ValueError, ImportError) as error:
         raise TypeError(str(error)) from error
-    return Shape(shape.schema, validation.reading_json_text(shape.convert, shape.schema))
+    convert = validation.reading_json_text(shape.convert, shape.schema)
+    return Shape(shape.schema, with_original_names(convert, shape.schema))
 
 
 def _record(fields: dict[str, Any]) -> Any:
     """A TypedDict, whose keys may be any strings."""
-    if any(map(uses_pydantic, fields.values())):
+    if any(map(_uses_pydantic, fields.values())):
         import typing_extensions  # Before Python 3.12, pydantic takes no other TypedDict.
 
         make: Any = typing_extensions.TypedDict
@@ -53,7 +65,7 @@ def _record(fields: dict[str, Any]) -> Any:
     return typing.TypedDict("Fields", fields)  # type: ignore[operator]
 
 
-def uses_pydantic(hint: Any) -> bool:
+def _uses_pydantic(hint: Any) -> bool:
     if "pydantic" not in sys.modules and "annotated_types" not in sys.modules:
         return False
     return any(map(_is_pydantic, _parts(hint, set())))
@@ -81,15 +93,18 @@ def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
         except (NameError, TypeError):
             fields = {}  # Building the schema reports it.
         inner = [*fields.values(), *(getattr(hint, name, None) for name in fields)]
-    elif type(hint).__name__ in ("TypeAliasType", "NewType"):
-        inner = [getattr(hint, "__supertype__", None) or hint.__value__] * (hint not in seen)
+    elif type(hint).__name__ in ("TypeAliasType", "NewType") and hint not in seen:
         seen.add(hint)
+        inner = [getattr(hint, "__supertype__", None) or hint.__value__]
     for part in inner:
         yield from _parts(part, seen)
 
 
 class _Either(type):
-    """Stands for a union that msgspec cannot tell apart, such as `Cat | Dog` or `str | Path`."""
+    """Stands for a union that msgspec cannot tell apart, such as `Cat | Dog` or `str | Path`.
+
+    msgspec hands the value of a class that it does not know to `_other_value`, which calls it.
+    """
 
     options: list[Shape]
 
@@ -148,17 +163,10 @@ def _by_msgspec(hint: Any, *, exact: bool = False) -> Shape:
     schema = _tidy(raw)
 
     def convert(value: Any) -> Any:
-        _refuse_unknown_keys(value, schema, schema, "$")
-        return decoder.decode(_as_json(value, schema))
+        validation.refuse_unknown_keys(value, schema, schema)
+        return decoder.decode(validation.finite_json(value, schema))
 
     return Shape(schema, convert)
-
-
-def _as_json(value: Any, schema: Json) -> bytes:
-    data = codec.encode(value)
-    if validation.NOT_FINITE.search(data):
-        validation.refuse_not_finite(value, schema)
-    return data
 
 
 def _complete(kind: Any, node: Json, root: Json, seen: set[tuple[int, int]]) -> None:
@@ -192,28 +200,6 @@ def _complete(kind: Any, node: Json, root: Json, seen: set[tuple[int, int]]) -> 
             _complete(part, child, root, seen)
 
 
-def _refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str) -> None:
-    """msgspec drops unknown keys, which would turn a misspelt field into its default."""
-    if "$ref" in schema:
-        schema = root["$defs"][nodes.target(schema)]
-    kind = "object" if isinstance(value, dict) else "array"
-    options = [s for s in schema.get("anyOf", ()) if s.get("type", kind) == kind]
-    if len(options) == 1:
-        _refuse_unknown_keys(value, options[0], root, path)
-    elif isinstance(value, dict):
-        known, other = schema.get("properties", {}), schema.get("additionalProperties", {})
-        for key, item in value.items():
-            if key not in known and other is False:
-                fields = ", ".join(known) or "none"
-                raise ValueError(f"Unknown field `{key}` at `{path}`; the fields are: {fields}")
-            if isinstance(item, (dict, list)):
-                _refuse_unknown_keys(item, known.get(key, other), root, f"{path}.{key}")
-    elif isinstance(value, list) and schema.get("items"):
-        for index, item in enumerate(value):
-            if isinstance(item, (dict, list)):
-                _refuse_unknown_keys(item, schema["items"], root, f"{path}[{index}]")
-
-
 def _by_pydantic(hint: Any) -> Shape:
     import pydantic
 
@@ -222,7 +208,7 @@ def _by_pydantic(hint: Any) -> Shape:
 
     def convert(value: Any) -> Any:
         try:
-            return adapter.validate_json(_as_json(value, schema))
+            return adapter.validate_json(validation.finite_json(value, schema))
         except pydantic.ValidationError as error:
             problems = [
                 f"{problem['msg']} - at `{'.'.join(map(str, ('$', *problem['loc'])))}`"

@@ -35,7 +35,7 @@ _VALUE_TYPES: dict[str, type | tuple[type, ...]] = {
 _IDS = ("$id", "id")
 _ANCHORS = ("$anchor", "$dynamicAnchor")
 # These are of no use once references are resolved and older keywords are rewritten.
-_SPENT = frozenset(
+_RESOLVED = frozenset(
     {*_IDS, *_ANCHORS, "$recursiveAnchor", "$schema", "$comment", "$defs", "definitions"}
     | {"components", "discriminator", "nullable", "additionalItems", "dependencies"}
 )
@@ -96,9 +96,9 @@ class _Reader:
 
     def _find(self, pointer: str) -> Any:
         base, _, fragment = unquote(pointer).partition("#")
-        found: Any = self._with(_IDS, base) if base else self._root
+        found: Any = self._named(_IDS, base) if base else self._root
         if fragment and not fragment.startswith("/"):
-            return self._with(_ANCHORS, fragment) or self._with(_IDS, f"#{fragment}")
+            return self._named(_ANCHORS, fragment) or self._named(_IDS, f"#{fragment}")
         try:
             for step in fragment.split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
@@ -107,7 +107,8 @@ class _Reader:
             return None
         return found
 
-    def _with(self, keywords: tuple[str, ...], value: str) -> Json | None:
+    def _named(self, keywords: tuple[str, ...], value: str) -> Json | None:
+        """The first schema that has `value` as its id or anchor."""
         return next((o for o in _objects(self._root) if value in map(o.get, keywords)), None)
 
 
@@ -143,7 +144,7 @@ def _modern(given: Json) -> Json:
 
 
 def _is_usable(key: str, value: object) -> bool:
-    return key not in _SPENT and isinstance(value, _VALUE_TYPES.get(key, object))
+    return key not in _RESOLVED and isinstance(value, _VALUE_TYPES.get(key, object))
 
 
 def _mended(key: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ from agent_otel.schema import nodes
 MAX_PROBLEMS = 10
 """How many faults one message to the model lists."""
 
-NOT_FINITE = re.compile(rb'"(?:\s|\\[tnrf])*[-+]?(?:s?nan\d*|inf|infinity)(?:\s|\\[tnrf])*"', re.I)
+_NOT_FINITE = re.compile(rb'(?i)"(?:\s|\\[tnrf])*[-+]?(?:s?nan\d*|inf|infinity)(?:\s|\\[tnrf])*"')
 """A JSON string that a lax conversion would turn into NaN or an infinity."""
 
 _T = TypeVar("_T")
@@ -95,17 +95,54 @@ def reading_json_text(convert: Callable[[Any], _T], schema: Json) -> Callable[[A
     return convert_or_unpack
 
 
-def refuse_not_finite(value: Any, schema: Json) -> None:
-    """Refuse "NaN" where it would become a number, which passes every `x > limit` guard."""
+def finite_json(value: Any, schema: Json) -> bytes:
+    """The value's JSON. "NaN" is refused as a number, since it passes every `x > limit` guard."""
+    data = codec.encode(value)
+    if _NOT_FINITE.search(data):
+        _map_strings(value, [schema], schema, "$", _finite)
+    return data
 
-    def check(text: str, forms: list[Json], path: str) -> str:
-        numeric = any("number" in nodes.types_of(f) or f.get("format") == "decimal" for f in forms)
-        stays_text = any("string" in nodes.types_of(f) and "format" not in f for f in forms)
-        if numeric and not stays_text and NOT_FINITE.fullmatch(codec.encode(text)):
-            raise ValueError(f"Expected a finite number, got {text!r} - at `{path}`")
-        return text
 
-    _map_strings(value, [schema], schema, "$", check)
+def _finite(text: str, forms: list[Json], path: str) -> str:
+    numeric = any("number" in nodes.types_of(f) or f.get("format") == "decimal" for f in forms)
+    stays_text = any("string" in nodes.types_of(f) and "format" not in f for f in forms)
+    if numeric and not stays_text and _NOT_FINITE.fullmatch(codec.encode(text)):
+        raise ValueError(f"Expected a finite number, got {text!r} - at `{path}`")
+    return text
+
+
+def refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str = "$") -> None:
+    """msgspec drops unknown keys, which would turn a misspelt field into its default."""
+    if "$ref" in schema:
+        schema = root["$defs"][nodes.target(schema)]
+    if "anyOf" in schema:
+        options = [option for option in schema["anyOf"] if _may_hold(option, value, root)]
+        if len(options) == 1:
+            refuse_unknown_keys(value, options[0], root, path)
+    elif isinstance(value, dict):
+        known, other = schema.get("properties", {}), schema.get("additionalProperties", {})
+        for key, item in value.items():
+            if other is False and key not in known:
+                fields = ", ".join(known) or "none"
+                raise ValueError(f"Unknown field `{key}` at `{path}`; the fields are: {fields}")
+            if isinstance(item, (dict, list)):
+                refuse_unknown_keys(item, known.get(key, other), root, f"{path}.{key}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, (dict, list)) and (form := _item(schema, index)):
+                refuse_unknown_keys(item, form, root, f"{path}[{index}]")
+
+
+def _may_hold(option: Json, value: Any, root: Json) -> bool:
+    """Whether a union's option is of the value's kind, and has its tag if it has any."""
+    option = root["$defs"][nodes.target(option)] if "$ref" in option else option
+    if not isinstance(value, dict):
+        return "type" not in option or option["type"] == "array"
+    fields = option.get("properties", {})
+    tags = {name: f["enum"][0] for name, f in fields.items() if len(f.get("enum", ())) == 1}
+    return option.get("type", "object") == "object" and all(
+        value.get(name, tag) == tag for name, tag in tags.items()
+    )
 
 
 def _takes_text(form: Json) -> bool:

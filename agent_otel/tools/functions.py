@@ -17,7 +17,6 @@ import msgspec
 from agent_otel.core.codec import Json
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.schema import shapes
-from agent_otel.schema.parameters import with_original_names
 from agent_otel.tools import callables
 from agent_otel.tools.arguments import Signature
 from agent_otel.tools.callables import EMPTY
@@ -149,28 +148,30 @@ def _define(fn: Any, name: str) -> _Definition:
     asked = [p for p in parameters if p.name not in contexts]
     hints = {p.name: _hint(p, fn, name) for p in asked}
     defaults = {p.name: p.default for p in asked if not (p.default is EMPTY or _is_field(p))}
-    fields = tuple((k, NotRequired[h] if k in defaults else h) for k, h in hints.items())
+    fields = {key: NotRequired[hint] if key in defaults else hint for key, hint in hints.items()}
     try:
-        shape = _shape(fields)
+        shape = shapes.shape_of(fields)
     except TypeError as error:
         raise _no_schema(name, hints, error) from error
 
     description, described = callables.read_docstring(_docstring(fn))
     properties = {key: dict(value) for key, value in shape.schema["properties"].items()}
-    for key in filter(properties.__contains__, hints):
-        hint = hints[key]
-        sides = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
-        notes = [note for side in sides for note in getattr(side, "__metadata__", ())]
-        own = [n if isinstance(n, str) else getattr(n, "description", None) for n in notes]
-        if text := next(filter(None, own), None) or described.get(key):
+    for key in hints.keys() & properties.keys():  # An alias of pydantic's gives another name.
+        if text := _annotated_description(hints[key]) or described.get(key):
             properties[key]["description"] = text
         if key in defaults:
             properties[key] |= _default(defaults[key])
     positional = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_ONLY)
-    convert = with_original_names(shape.convert, shape.schema)
-    signature = Signature(convert, tuple(hints), defaults, contexts, positional)
+    signature = Signature(shape.convert, tuple(hints), defaults, contexts, positional)
     schema = {"type": "object", **shape.schema, "properties": properties}
     return _Definition(description, schema, signature)
+
+
+def _annotated_description(hint: Any) -> str | None:
+    sides = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+    notes = [note for side in sides for note in getattr(side, "__metadata__", ())]
+    texts = [n if isinstance(n, str) else getattr(n, "description", None) for n in notes]
+    return next(filter(None, texts), None)
 
 
 def _is_field(parameter: inspect.Parameter) -> bool:
@@ -203,23 +204,11 @@ def _hint(parameter: inspect.Parameter, fn: Any, name: str) -> Any:
     return Annotated[hint, parameter.default] if is_field else hint
 
 
-_known_shape = functools.lru_cache(maxsize=1024)(lambda fields: shapes.shape_of(dict(fields)))
-
-
-def _shape(fields: tuple[tuple[str, Any], ...]) -> shapes.Shape:
-    """Closures are new functions each time, but their hints are the same."""
-    try:
-        hash(fields)
-    except TypeError:
-        return _known_shape.__wrapped__(fields)
-    return _known_shape(fields)
-
-
 def _no_schema(name: str, hints: dict[str, Any], error: TypeError) -> ConfigurationError:
     where, fix = "The parameters", "pydantic cannot describe attrs classes, so don't mix the two"
     for key, hint in hints.items():
         try:
-            _shape(((key, hint),))
+            shapes.shape_of({key: hint})
         except TypeError as own_error:
             where, error = f"Parameter {key!r}", own_error
             fix = (

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import attrs
 import jsonschema
+import msgspec
 import pydantic
 import pytest
 
@@ -161,3 +162,24 @@ def test_a_bad_answer_says_what_to_repair(kind, text, problem):
 def test_a_type_without_a_schema_is_refused_when_the_agent_is_built(kind):
     with pytest.raises(ConfigurationError, match="output_type"):
         Agent(ScriptedModel([]), name="clerk", output_type=kind)
+
+
+class Card(msgspec.Struct, tag=True):
+    last_digits: str = ""
+
+
+class Cash(msgspec.Struct, tag=True):
+    change: int = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "expected"),
+    [
+        (tuple[int, Cash], '[1, {"type": "Cash", "change": 5}]', (1, Cash(5))),
+        (list[Card | Cash | None], '[null, {"type": "Cash", "change": 5}]', [None, Cash(5)]),
+    ],
+)
+def test_a_misspelt_field_in_a_tuple_or_a_tagged_union_is_refused(kind, good, expected):
+    assert OutputSchema(kind).parse(good) == expected
+    with pytest.raises(ValueError, match="Unknown field `chnage`"):
+        OutputSchema(kind).parse(good.replace("change", "chnage"))
