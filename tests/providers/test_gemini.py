@@ -378,3 +378,9 @@ async def test_a_failed_stream_fails_over_and_is_billed(response, code):
 async def test_a_200_that_is_no_reply_is_an_error(body):
     with pytest.raises(ProviderError):
         await Agent(gemini({"body": body})[0], name="a", retries=0).run("Hi")
+
+
+async def test_a_gateways_done_event_is_no_part_of_the_reply():
+    model, _ = gemini({"sse": sse(chunk({"text": "Hi."}))["sse"] + "data: [DONE]\r\n\r\n"})
+    async with Agent(model, name="a", retries=0).stream("Hi") as events:
+        assert [event.text async for event in events if isinstance(event, TextDelta)] == ["Hi."]

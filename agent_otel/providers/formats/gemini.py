@@ -77,14 +77,11 @@ _MOST_THINKING = 24576
 @attrs.frozen(kw_only=True, eq=False)
 class GenerateContent(Format):
     name = "gemini"
+    dialect = dialects.GEMINI
     file_limits = attachments.GEMINI
     opening = {"role": "user", "parts": [{"text": "(start)"}]}  # noqa: RUF012
 
     on_vertex: bool
-
-    @property
-    def dialect(self) -> dialects.Dialect:
-        return dialects.GEMINI
 
     @functools.cached_property
     def own_settings(self) -> OwnSettings:
@@ -279,6 +276,8 @@ class _Stream(StreamDecoder):
         self._reply = _Reply(wire)
 
     def event(self, data: bytes) -> None:
+        if data == b"[DONE]":  # Some gateways end every stream with it.
+            return
         chunk = self.load(data)
         for part in self._reply.add(chunk):
             if text := part.get("text"):
