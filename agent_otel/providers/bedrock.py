@@ -38,12 +38,7 @@ class Bedrock(HTTPModel):
         self._region = region
 
     def make_format(self, facts: Facts) -> Converse:
-        return Converse(
-            model=self.model,
-            source=self.source,
-            options=self.options,
-            facts=facts,
-        )
+        return Converse(model=self.model, source=self.source, options=self.options, facts=facts)
 
     @functools.cached_property
     def _profile(self) -> aws.Profile:

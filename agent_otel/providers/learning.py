@@ -20,11 +20,14 @@ class _RunLessons:
     changes: dict[str, Any] = attrs.Factory(dict)
     """Facts that hold for this run alone."""
     refused: set[Facts] = attrs.Factory(set)
+    """Facts that are no use trying again."""
     before: dict[str, Facts] = attrs.Factory(dict)
     """For each refusal's message, the model's facts before it taught anything."""
 
 
 class Learner:
+    """Holds one model's facts, which its refusals change, and the wire format for each state."""
+
     def __init__(self, facts: Facts, make_format: Callable[[Facts], Format]) -> None:
         self.facts = facts
         self._make_format = make_format

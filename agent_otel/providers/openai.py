@@ -69,12 +69,6 @@ class AzureOpenAI(_Responses):
     key_variables = ("AZURE_OPENAI_API_KEY",)
     url_variables = ("AZURE_OPENAI_ENDPOINT",)
 
-    def __init__(
-        self, model: str, *, tool_search: bool | None = None, **common: Unpack[HTTPOptions]
-    ) -> None:
-        super().__init__(model, tool_search=tool_search, **common)
-        self._own_facts.setdefault("tool_search", False)
-
     @property
     def no_search_reason(self) -> str:
         if self.defers_tools:

@@ -32,18 +32,8 @@ class Preset:
 
 PRESETS = {
     "openai-chat": Preset("openai", "https://api.openai.com/v1", "OPENAI"),
-    "groq": Preset(
-        "groq",
-        "https://api.groq.com/openai/v1",
-        "GROQ",
-        url_suffix="/openai/v1",
-    ),
-    "deepseek": Preset(
-        "deepseek",
-        "https://api.deepseek.com",
-        "DEEPSEEK",
-        reasoning="thinking",
-    ),
+    "groq": Preset("groq", "https://api.groq.com/openai/v1", "GROQ", url_suffix="/openai/v1"),
+    "deepseek": Preset("deepseek", "https://api.deepseek.com", "DEEPSEEK", reasoning="thinking"),
     "mistral": Preset(
         "mistral",
         "https://api.mistral.ai/v1",
@@ -56,17 +46,10 @@ PRESETS = {
         user_may_follow_tool=False,
     ),
     "openrouter": Preset(
-        "openrouter",
-        "https://openrouter.ai/api/v1",
-        "OPENROUTER",
-        reasoning="object",
+        "openrouter", "https://openrouter.ai/api/v1", "OPENROUTER", reasoning="object"
     ),
     "xai": Preset("x_ai", "https://api.x.ai/v1", "XAI"),
     "ollama": Preset(
-        "ollama",
-        "http://localhost:11434/v1",
-        "OLLAMA",
-        url_suffix="/v1",
-        needs_key=False,
+        "ollama", "http://localhost:11434/v1", "OLLAMA", url_suffix="/v1", needs_key=False
     ),
 }

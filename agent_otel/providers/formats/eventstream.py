@@ -10,22 +10,15 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 
-import msgspec
-
 from agent_otel.core.errors import ProviderError
 
 _PRELUDE = struct.Struct(">III")  # The frame's length, its headers' length, and a checksum of both.
+_PRELUDE_SIZE = 12
 _LENGTHS_SIZE = 8
 _CHECKSUM_SIZE = 4
-_SMALLEST_FRAME = _PRELUDE.size + _CHECKSUM_SIZE
 _STRING = 7
 # The size of a header's value by its type. Other types begin with their size, in two bytes.
 _VALUE_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
-
-
-class Frame(msgspec.Struct, frozen=True):
-    headers: Mapping[str, str]
-    payload: bytes
 
 
 class FrameParser:
@@ -33,21 +26,25 @@ class FrameParser:
         self.pending = bytearray()
         """Bytes that belong to no whole frame yet."""
 
-    def feed(self, chunk: bytes) -> Iterator[Frame]:
+    def feed(self, chunk: bytes) -> Iterator[tuple[Mapping[str, str], bytes]]:
+        """The headers and the payload of each frame that is now whole."""
         pending = self.pending
         pending += chunk
-        while len(pending) >= _PRELUDE.size:
+        while len(pending) >= _PRELUDE_SIZE:
             length, headers_length, checksum = _PRELUDE.unpack_from(pending)
-            if zlib.crc32(pending[:_LENGTHS_SIZE]) != checksum or length < _SMALLEST_FRAME:
-                raise _damaged()
             if len(pending) < length:
+                # A damaged length must not be waited for. A whole frame's checksum covers it.
+                if zlib.crc32(pending[:_LENGTHS_SIZE]) != checksum:
+                    raise _damaged()
                 return
-            data = bytes(pending[: length - _CHECKSUM_SIZE])
-            if zlib.crc32(data) != int.from_bytes(pending[len(data) : length]):
-                raise _damaged()
+            frame = bytes(pending[:length])
             del pending[:length]
-            payload_at = _PRELUDE.size + headers_length
-            yield Frame(_string_headers(data[_PRELUDE.size : payload_at]), data[payload_at:])
+            checked = frame[:-_CHECKSUM_SIZE]
+            checksum = int.from_bytes(frame[-_CHECKSUM_SIZE:])
+            if len(checked) < _PRELUDE_SIZE or zlib.crc32(checked) != checksum:
+                raise _damaged()
+            payload_at = _PRELUDE_SIZE + headers_length
+            yield _string_headers(checked[_PRELUDE_SIZE:payload_at]), checked[payload_at:]
 
 
 def _damaged() -> ProviderError:

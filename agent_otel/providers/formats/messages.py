@@ -357,13 +357,13 @@ class _Stream(StreamDecoder):
 
     def _update(self, fields: Json, usage: Json | None) -> None:
         self._message.update(fields)
-        # Later counts are totals so far. Some servers write zero for one that they don't repeat.
+        # Later counts are totals so far. Some servers write zero for one that they don't repeat,
+        # so a zero replaces only the fresh input, and only once that has moved to the cache.
         usage = usage or {}
         now_cached = any((usage.get(key) or 0) > (self._usage.get(key) or 0) for key in _CACHED)
         for key, count in usage.items():
-            if count or (
-                count == 0 and (key not in self._usage or (now_cached and key == "input_tokens"))
-            ):
+            may_be_zero = key not in self._usage or (now_cached and key == "input_tokens")
+            if count or (count == 0 and may_be_zero):
                 self._usage[key] = count
 
     def response(self) -> ModelResponse:

@@ -22,13 +22,7 @@ from agent_otel.core.messages import (
 from agent_otel.core.model import Deltas, ModelRequest, ToolDefinition, Toolset
 from agent_otel.core.results import ModelResponse
 from agent_otel.providers.formats import caching
-from agent_otel.providers.formats.base import (
-    Encoded,
-    Format,
-    instructions,
-    openai_output,
-    url_of,
-)
+from agent_otel.providers.formats.base import Encoded, Format, instructions, openai_output, url_of
 from agent_otel.providers.formats.choices import Choices, OwnSettings
 from agent_otel.providers.formats.responses_reply import ResponsesStream, read, text_of
 from agent_otel.providers.formats.stream import StreamDecoder
@@ -42,10 +36,7 @@ _NAMESPACE_SIZE = 9  # OpenAI advises fewer than ten functions in each.
 class Responses(Format):
     name = "openai"
     files_in_results = True
-
-    @property
-    def dialect(self) -> dialects.Dialect:
-        return dialects.OPENAI
+    dialect = dialects.OPENAI
 
     @functools.cached_property
     def own_settings(self) -> OwnSettings:

@@ -22,10 +22,7 @@ from agent_otel.core.messages import (
 from agent_otel.core.model import Deltas
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import Usage
-from agent_otel.providers.formats.base import (
-    Format,
-    tool_call,
-)
+from agent_otel.providers.formats.base import Format, tool_call
 from agent_otel.providers.formats.stream import OpenCall, StreamDecoder, incomplete_stream
 
 
