@@ -23,7 +23,8 @@ class Signature:
     """How a handler is called. It holds no reference to the handler, so it can be cached.
 
     `convert` gives fresh, valid arguments or raises `ValueError`. `defaults` has the
-    arguments that may be left out, and `contexts` the parameters that get the RunContext.
+    arguments that may be left out, `contexts` the parameters that get the RunContext, and
+    `positional` those that cannot be given by name.
     """
 
     convert: Callable[[Mapping[str, Any]], Json]
@@ -35,16 +36,22 @@ class Signature:
     def bind(self, handler: Callable[..., Any], values: Json, context: object) -> Callable[[], Any]:
         for name in self.contexts:
             values[name] = context
+        if not self.positional:
+            return functools.partial(handler, **values)
         leading = [values.pop(name, self.defaults.get(name)) for name in self.positional]
         return functools.partial(handler, *leading, **values)
 
 
 def from_schema(
-    name: str, given: Mapping[str, Any], handler: Callable[..., Any], *, checks_too: bool = False
+    name: str,
+    given: Mapping[str, Any],
+    handler: Callable[..., Any],
+    *,
+    check_is_optional: bool = False,
 ) -> Signature:
     """The signature of a handler that takes a schema's properties as keywords.
 
-    A handler that `checks_too` is called even where Python cannot check the schema.
+    With `check_is_optional`, it is called even where the schema is too faulty to check.
     """
     try:
         parameters = callables.open_parameters(handler)
@@ -69,7 +76,7 @@ def from_schema(
         try:
             check(values)
         except ConfigurationError:
-            if not checks_too:
+            if not check_is_optional:
                 raise
         for key in values:
             if key in private or not (takes_any or key in named):
@@ -96,9 +103,9 @@ def fit_predicate(
     contexts = {p.name for p in named if callables.wants_context(p, predicate)}
     wanted = [p for p in named if p.name not in contexts]
     unknown = [p.name for p in wanted if p.name not in signature.names and p.default is p.empty]
-    mixed = takes_any or any(p.name in signature.names for p in wanted)
+    names_some = takes_any or any(p.name in signature.names for p in wanted)
     only_star = any(p.kind is p.VAR_POSITIONAL for p in parameters) and not (named or takes_any)
-    if len(unknown) > 1 or (unknown and mixed) or only_star:
+    if len(unknown) > 1 or (unknown and names_some) or only_star:
         raise ConfigurationError(
             f"The needs_approval predicate of tool {name!r} takes {unknown or '*args'}, which the "
             f"tool does not. Name some of its arguments {sorted(signature.names)}, or take one "
@@ -106,11 +113,11 @@ def fit_predicate(
         )
     fixed = callables.fixed_keywords(predicate)
     call = Signature(
-        dict,
-        (),
-        {p.name: p.default for p in named},
-        tuple(contexts),
-        tuple(p.name for p in named if p.kind is p.POSITIONAL_ONLY),
+        convert=dict,
+        names=(),
+        defaults={p.name: p.default for p in named},
+        contexts=tuple(contexts),
+        positional=tuple(p.name for p in named if p.kind is p.POSITIONAL_ONLY),
     )
 
     def ask(values: Json, context: object) -> Any:

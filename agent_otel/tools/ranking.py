@@ -25,20 +25,18 @@ class Ranker(Protocol):
         """Prepare a catalogue. Each `ToolSearch` calls this once, before its first search."""
 
 
-class LexicalRanker:
-    """BM25F over names, descriptions and parameters."""
+def lexical_rank(tools: Sequence[Tool]) -> Rank:
+    """The default: BM25F over names, descriptions and parameters."""
+    index = lexical_index(tools)
 
-    def index(self, tools: Sequence[Tool], /) -> Rank:
-        index = lexical_index(tools)
+    def rank(query: str, limit: int) -> list[Tool]:
+        scores = index.scores(query)
+        return [tools[n] for n in heapq.nlargest(limit, scores, key=scores.__getitem__)]
 
-        def rank(query: str, limit: int) -> list[Tool]:
-            scores = index.scores(query)
-            return [tools[n] for n in heapq.nlargest(limit, scores, key=scores.__getitem__)]
-
-        return rank
+    return rank
 
 
-_K1, _B = 1.2, 0.75
+_K1, _B = 1.2, 0.75  # BM25's usual values, for a term's repeats and for a text's length.
 _WEIGHTS = {"name": 3.0, "description": 1.0, "parameter_names": 0.5, "parameter_text": 0.5}
 
 
@@ -134,7 +132,8 @@ def split_name(name: str) -> str:
 
 def terms(text: str) -> list[str]:
     """The stems of a text's words, in any script."""
-    return [term for chunk in text.split() for term in _chunk_terms(chunk)]
+    chunks = text.split()
+    return [term for c in chunks for term in (_split(c) if len(c) > 40 else _split_short(c))]
 
 
 @functools.cache
@@ -142,14 +141,10 @@ def _word_pattern() -> re.Pattern[str]:
     return re.compile(rf"([{_UNSPACED}]+)|((?:[^\W\d_{_UNSPACED}]|[{_INDIC}])+|\d+)")
 
 
-def _chunk_terms(chunk: str) -> tuple[str, ...]:
-    return _split(chunk) if len(chunk) > 40 else _split_common(chunk)
-
-
 def _split(chunk: str) -> tuple[str, ...]:
     found: list[str] = []
     for run, word in _word_pattern().findall(unicodedata.normalize("NFKC", chunk)):
-        found += [*run, *map(str.__add__, run, run[1:])]
+        found += [*run, *map(str.__add__, run, run[1:])]  # Each character, and each pair.
         # "résumé" is found by "resume".
         bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", word))
         if not bare.isascii():
@@ -164,7 +159,7 @@ def _split(chunk: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-_split_common = functools.lru_cache(maxsize=32768)(_split)
+_split_short = functools.lru_cache(maxsize=32768)(_split)
 
 
 def _stemmer() -> Any:

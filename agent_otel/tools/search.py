@@ -102,11 +102,11 @@ class _Index:
     def _built(self) -> Rank:
         with self._lock:
             if self._rank is None:
-                from agent_otel.tools.ranking import LexicalRanker
+                from agent_otel.tools.ranking import lexical_rank
 
                 self._by_name = {found.name: found for found in self._tools}
-                ranker = LexicalRanker() if self._ranker is None else self._ranker
-                self._rank = ranker.index(self._tools)
+                index = lexical_rank if self._ranker is None else self._ranker.index
+                self._rank = index(self._tools)
             return self._rank
 
 

@@ -28,8 +28,6 @@ MAX_PAGES = 1000
 MAX_SESSIONS = 100
 MAX_ROUNDS = 10
 
-_Headers = frozenset[tuple[str, str]]
-
 
 @attrs.frozen
 class Listing:
@@ -52,8 +50,8 @@ class Connection:
         self._target, self._name, self._timeout, self._meters = target, name, timeout, meters
         self.listed: concurrent.futures.Future[Listing] = concurrent.futures.Future()
         self.listed.set_running_or_notify_cancel()
-        self._shared: Session | None = None
-        self._by_headers: dict[_Headers, Session] = {}  # The one used longest ago comes first.
+        self._shared: Session | None = None  # The only one, if the server keeps no sessions.
+        self._by_headers: dict[object, Session] = {}  # The one used longest ago comes first.
         self._open: set[Session] = set()
         self._closing = asyncio.Event()
         self._lock = threading.Lock()
@@ -140,12 +138,12 @@ class Connection:
             return await _result(session, tool, arguments)
         except (exceptions.MCPError, pydantic.ValidationError, RuntimeError, OSError) as error:
             raise self._failure(tool, error, was_sent=session is not None) from None
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             if self._closing.is_set():
-                raise MCPServerError(f"{self._name} was closed while {tool!r} ran.") from None
+                raise self._failure(tool, error, was_sent=True) from None
             raise
 
-    def _failure(self, tool: str, error: Exception, *, was_sent: bool) -> Exception:
+    def _failure(self, tool: str, error: BaseException, *, was_sent: bool) -> Exception:
         """What a failed call raises. Above all it says whether the tool may have acted."""
         why = self._reason(error)
         if self._closing.is_set():
@@ -156,8 +154,7 @@ class Connection:
             return MCPServerError(
                 f"{self._name} cannot be reached, so {tool!r} did not run: {why}."
             )
-        is_answer = type(error) is exceptions.MCPError and error.code != types.PARSE_ERROR
-        if isinstance(error, exceptions.MCPError) and is_answer:
+        if type(error) is exceptions.MCPError and error.code != types.PARSE_ERROR:  # Its answer.
             return MCPToolError(error.message, str(error.code))
         kind = str(error.status) if isinstance(error, HTTPError) else type(error).__name__
         message = f"The server gave no result for {tool!r}, which may have run: {why}."

@@ -50,17 +50,18 @@ def _base64(block: Any) -> str:
     return getattr(_item(block), "blob", None) or getattr(block, "data", "")
 
 
-def _values(text: str) -> list[Any]:
-    """The JSON that a text is, or that it holds under a heading or in a fence."""
-    for start, end in ("", ""), "{}", "[]":
+def _parsed(text: str) -> Any:
+    """The JSON that a text is, or that it holds under a heading or in a fence. Else the text."""
+    inside = (text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]"))
+    for candidate in (text, *inside):
         with contextlib.suppress(ValueError, RecursionError):
-            return [codec.decode(text[text.index(start) : text.rindex(end) + 1])]
-    return []
+            return codec.decode(candidate)
+    return text
 
 
 def _repeats(structured: Any, texts: list[str]) -> bool:
     """Whether the text is the structured result over again, as the protocol recommends."""
-    values = [next(iter(_values(text)), text) for text in texts]
+    values = [_parsed(text) for text in texts]
     if structured in values:
         return True
     if not (texts and isinstance(structured, dict) and len(structured) == 1):
@@ -75,13 +76,15 @@ class _Echoes:
     """Takes out of a structured result what its content blocks already hold."""
 
     def __init__(self, blocks: list[Any]) -> None:
-        self._strings: dict[str, str] = {}
-        self._others: list[Any] = []
+        self._strings: dict[str, str] = {}  # Each with what takes its place.
+        self._data: list[Any] = []
         for block in blocks:
             text, is_shown = getattr(_item(block), "text", ""), _is_for_model(block)
-            if text and (len(text) >= _LONG or not is_shown):
-                self._strings[text] = _REPEATED if is_shown else _HIDDEN
-                self._others += _values(text) if is_shown else []
+            if text and not is_shown:
+                self._strings[text] = _HIDDEN
+            elif len(text) >= _LONG:
+                self._strings[text] = _REPEATED
+                self._data.append(_parsed(text))
             if data := _base64(block):
                 self._strings[data] = _ATTACHED if is_shown else _HIDDEN
 
@@ -90,7 +93,7 @@ class _Echoes:
             return self._strings.get(re.sub(r"^data:[^,]*;base64,", "", value), value)
         if not isinstance(value, (dict, list)):
             return value
-        if value and value in self._others:
+        if value and value in self._data:
             return _REPEATED
         if isinstance(value, list):
             return [self.removed(item) for item in value]

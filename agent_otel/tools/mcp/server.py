@@ -147,6 +147,7 @@ class MCPServer:
             connection.join()
 
     async def __aenter__(self) -> Self:
+        # The SDK is slow to import, which would block the event loop.
         await asyncio.to_thread(importlib.import_module, "agent_otel.tools.mcp.connection")
         connection = self._start(await self._headers(None))
         try:
@@ -192,25 +193,24 @@ class MCPServer:
         self._instructions = listing.instructions
 
     def _tool(self, name: str, remote: types.Tool) -> MCPTool:
-        # The first name is one that no server's schema will have.
+        # The RunContext's parameter has a name that no server's schema will have.
         async def call(*, agent_otel_run: Injected | None = None, **arguments: Any) -> Any:
             if (connection := self._connection) is None:
                 raise MCPServerError(f"{self} is closed: use its tools inside its `with` block.")
             headers = await self._headers(agent_otel_run)
             return content_of(await connection.call(remote.name, arguments, headers))
 
-        hints = remote.annotations and remote.annotations.model_dump(
-            by_alias=True, exclude_none=True
-        )
+        given = remote.annotations
+        hints = given.model_dump(by_alias=True, exclude_none=True) if given else {}
         return MCPTool(
             name,
             remote.description or remote.title or "",
             remote.input_schema,
             call,
-            # Its patterns may be in JavaScript's syntax, which the user cannot mend.
-            typed=from_schema(name, remote.input_schema, call, checks_too=True),
-            idempotent=bool(hints and hints.get("readOnlyHint")),
-            annotations=hints or {},
+            # The user cannot mend a schema that Python cannot check, and the server checks too.
+            typed=from_schema(name, remote.input_schema, call, check_is_optional=True),
+            idempotent=bool(hints.get("readOnlyHint")),
+            annotations=hints,
         )
 
 
