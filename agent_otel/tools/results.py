@@ -147,8 +147,9 @@ def _inside(kind: type, items: list[Any]) -> Iterable[Any]:
         return ()
     if issubclass(kind, enum.Enum):
         return [item.value for item in items]
-    has_own_form = hasattr(kind, "model_dump") or hasattr(kind, "__pydantic_serializer__")
-    if has_own_form or not dataclasses.is_dataclass(kind):
+    # msgspec knows nothing of pydantic's aliases, and writes a container without its fields.
+    is_special = any(hasattr(kind, n) for n in ("model_dump", "__pydantic_serializer__", "__len__"))
+    if is_special or not dataclasses.is_dataclass(kind):
         raise TypeError(kind)
     names = [field.name for field in dataclasses.fields(kind)]
     if not hasattr(items[0], "__dict__"):

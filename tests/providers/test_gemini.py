@@ -381,6 +381,7 @@ async def test_a_200_that_is_no_reply_is_an_error(body):
 
 
 async def test_a_gateways_done_event_is_no_part_of_the_reply():
-    model, _ = gemini({"sse": sse(chunk({"text": "Hi."}))["sse"] + "data: [DONE]\r\n\r\n"})
+    without_usage = {"candidates": chunk({"text": "Hi."})["candidates"]}
+    model, _ = gemini({"sse": sse(without_usage)["sse"] + "data: [DONE]\r\n\r\n"})
     async with Agent(model, name="a", retries=0).stream("Hi") as events:
         assert [event.text async for event in events if isinstance(event, TextDelta)] == ["Hi."]

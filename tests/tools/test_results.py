@@ -61,6 +61,11 @@ class Invoice:
     currency: str = dataclasses.field(default="EUR", init=False)
 
 
+@dataclasses.dataclass
+class Page(dict):
+    number: int
+
+
 @attrs.frozen
 class Account:
     name: str
@@ -118,8 +123,9 @@ def rows(query):
         ([Crate(1.5), Crate({"most": -1e999})], [{"inside": 1.5}, {"inside": {"most": "-inf"}}]),
         ([Box(1), Box(Letter(**{"from": "a"}))], [{"inside": 1}, {"inside": {"from": "a"}}]),
         ([Invoice()], [{"currency": "EUR"}]),
+        ([Page(1)], [{"number": 1}]),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_data_arrives_whole_as_json(value, expected):
     assert json.loads(returning(value).content) == expected
