@@ -13,14 +13,7 @@ from agent_otel.core import codec
 from agent_otel.core.codec import Json
 from agent_otel.core.errors import ProviderError
 from agent_otel.core.failures import error_from
-from agent_otel.core.messages import (
-    HostedCall,
-    HostedResult,
-    Opaque,
-    Part,
-    Reasoning,
-    Text,
-)
+from agent_otel.core.messages import HostedCall, HostedResult, Opaque, Part, Reasoning, Text
 from agent_otel.core.model import Deltas
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import NO_USAGE, Usage
