@@ -1,6 +1,6 @@
 from .fakes.provider import FakeProvider as FakeProvider
 from .recording import capture as capture
-from .replay import Replay as Replay
+from .replay.model import Replay as Replay
 from .script import (
     ScriptError as ScriptError,
     call as call,

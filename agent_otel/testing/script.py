@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import re
 import threading
@@ -11,8 +12,10 @@ from typing import Any
 
 import attrs
 
+from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import SEARCH_TOOL, Part, Reasoning, Text, ToolCall
+from agent_otel.core.model import Deltas
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import Usage
 
@@ -71,7 +74,7 @@ def reply(*parts: Any, usage: Usage | None = None, finish_reason: str | None = N
     flat = [item for p in parts for item in (p if isinstance(p, (list, tuple)) else [p])]
     error = flat.pop() if flat and _is_error(flat[-1]) else None
     for part in flat:
-        if not isinstance(part, (str, Search)) and not isinstance(part, Part):
+        if not isinstance(part, str | Search | Part):
             raise ConfigurationError(
                 f"A script cannot hold {part!r}: use text, call(), search(), reasoning(), "
                 "a list of those, reply() or an exception."
@@ -122,7 +125,7 @@ class Script:
         if not hosted:
             return self._search_locally(answer)
         # A provider carries on after its own search, in the same reply.
-        while type(answer.parts[-1]) is Search and self._entries and _is_open(answer):
+        while type(answer.parts[-1]) is Search and self._entries and _may_go_on(answer):
             rest = await self._next(request)
             answer = attrs.evolve(
                 rest,
@@ -156,8 +159,22 @@ class Script:
         return attrs.evolve(answer, parts=tuple(parts))
 
 
-def _is_open(answer: Reply) -> bool:
+def _may_go_on(answer: Reply) -> bool:
     return answer.error is None and answer.finish_reason is None and answer.finish == "stop"
+
+
+async def stream(parts: Iterable[Part], deltas: Deltas | None) -> None:
+    """Report an answer piece by piece, if the request is streamed."""
+    if deltas is None:
+        return
+    for part in parts:
+        if isinstance(part, ToolCall):
+            arguments = part.malformed or codec.encode(part.arguments).decode()
+            deltas.tool_call(part.id, part.name, arguments)
+        elif isinstance(part, (Text, Reasoning)):
+            for piece in pieces(part.text):
+                (deltas.text if isinstance(part, Text) else deltas.reasoning)(piece)
+                await asyncio.sleep(0)  # The consumer may leave between two pieces.
 
 
 def pieces(text: str) -> list[str]:

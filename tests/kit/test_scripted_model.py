@@ -17,6 +17,8 @@ from agent_otel import (
     ProviderError,
     ReasoningDelta,
     TextDelta,
+    ToolCallDelta,
+    ToolCallRetracted,
     ToolSearch,
     ToolsSearched,
     Usage,
@@ -85,6 +87,15 @@ async def test_an_exception_is_classified_like_a_real_one():
     assert caught.value is bad
     with pytest.raises(KeyError):
         await agent(ScriptedModel([KeyError])).run("Go")
+
+
+async def test_calls_stream_once_each_under_their_own_ids():
+    model = ScriptedModel([[call("find", order=1), call("find", order=2)], "Done."])
+    async with agent(model).stream("Hi") as stream:
+        events = [e async for e in stream if isinstance(e, ToolCallDelta | ToolCallRetracted)]
+    first, second = stream.result.steps[0].tool_calls
+    assert [e.tool_call_id for e in events] == [first.id, second.id]
+    assert [e.text for e in events] == ['{"order":1}', '{"order":2}']
 
 
 async def test_an_exception_after_text_cuts_the_stream():

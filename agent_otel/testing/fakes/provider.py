@@ -22,7 +22,7 @@ from agent_otel.core.usage import Usage
 from agent_otel.testing import switches
 from agent_otel.testing.fakes import anthropic, bedrock, chat, gemini, responses, server, wire
 from agent_otel.testing.fakes.prompt import Level, Prefix, PromptCache, prefixes
-from agent_otel.testing.replay_answers import RecordedAnswers
+from agent_otel.testing.replay.answers import RecordedAnswers
 from agent_otel.testing.script import Entries, Reply, Script, ScriptError, size, tokens
 
 if TYPE_CHECKING:

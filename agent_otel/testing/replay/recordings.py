@@ -1,24 +1,32 @@
-"""Chooses a run of a file, and lays its model calls out as turns for `Replay`."""
+"""Lays the model calls of one of our runs out as turns for `Replay`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
 
 import attrs
 
 from agent_otel.core.codec import Json
-from agent_otel.core.errors import ContextOverflow, ProviderError
+from agent_otel.core.errors import ProviderError
 from agent_otel.core.messages import Message
 from agent_otel.core.results import ModelResponse
 from agent_otel.runtime.answers import is_empty
-from agent_otel.telemetry import attributes as names, content
-from agent_otel.testing.replay_messages import read_messages
-from agent_otel.traces import conventions, messages
-from agent_otel.traces.assemble import read_runs
+from agent_otel.telemetry import attributes as names
+from agent_otel.testing.replay.messages import read_messages
+from agent_otel.testing.replay.reading import (
+    choices,
+    failure_of,
+    is_summary,
+    outermost,
+    overflowed,
+    recorded,
+    runs_named,
+    was_answered,
+    whole_number,
+)
+from agent_otel.traces import conventions
 from agent_otel.traces.calls import ModelCall
 from agent_otel.traces.conventions import is_ours
-from agent_otel.traces.files import read_traces
 from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span
 
@@ -34,10 +42,6 @@ class Turn:
     """The first `compact` span since the turn before."""
     sent: list[Json] | None
     """The new messages, before any compaction. None if they are not to be compared."""
-
-    @property
-    def input_span(self) -> Span:
-        return self.compaction or self.span
 
     @property
     def is_summary(self) -> bool:
@@ -68,8 +72,11 @@ class Recording:
     claims: int = 0
     """How many runs have played it. A durable run is played by one for each of its attempts."""
     failed_again: bool = False
+    """The next turn's failure has been raised. The turn stays, for the run's retries."""
     seen: tuple[Message, ...] = ()
+    """The messages of the last request that was answered."""
     compactions_seen: int = 0
+    """How often the playing run had been compacted by the last turn."""
 
     @property
     def span(self) -> Span:
@@ -104,6 +111,7 @@ class Recording:
 
     @property
     def _is_excused(self) -> bool:
+        """Whether this is a sub-agent that a faithful replay need not play to its end."""
         if (parent := self.parent) is None:
             return False
         if self.cancelled:  # How far it gets is a matter of timing.
@@ -119,37 +127,16 @@ class Recording:
         waiting = (turn for turn in self.turns[self.played :] if compacting or not turn.is_summary)
         return next(waiting, None)
 
+    def claim(self) -> None:
+        """A run begins to play it: the first, or a durable run's next attempt."""
+        self.claims += 1
+        if self.failed_again:  # That failure ended the attempt before.
+            self.played += 1
+        self.failed_again, self.compactions_seen = False, 0
+
     def place(self, step: int) -> str:
         caller = f" (called by {self.parent.name})" if self.parent else ""
         return f"step {step} of {self.name}{caller}"
-
-
-def runs_named(
-    path: str | os.PathLike[str], wanted: str | None, counts: Callable[[Run], bool]
-) -> list[Run]:
-    """The outermost of the runs that count and have this invocation id, trace id or agent."""
-    traces = read_traces(path)
-    if of_that_id := [trace for trace in traces if trace.id == wanted]:
-        traces, wanted = of_that_id, None
-    tops = read_runs(traces)
-
-    def is_named(run: Run) -> bool:
-        return counts(run) and wanted in (None, run.agent, run.span.text(names.INVOCATION_ID))
-
-    found = [*filter(is_named, _outermost(tops, counts))] or [*_outermost(tops, is_named)]
-    if wanted and not found and (runs := [r for top in tops for r in top.family if counts(r)]):
-        raise ValueError(f"it has no run {wanted!r}. {_choices(runs)}")
-    return found
-
-
-def _outermost(runs: list[Run], fits: Callable[[Run], bool]) -> Iterator[Run]:
-    for run in runs:
-        yield from [run] if fits(run) else _outermost(run.sub_runs, fits)
-
-
-def _choices(runs: list[Run]) -> str:
-    ids = [f"{r.span.text(names.INVOCATION_ID) or r.trace_id!r} ({r.label!r})" for r in runs]
-    return f"Choose one with run=: {', '.join(ids[:10])}{', ...' if ids[10:] else ''}"
 
 
 def read_recordings(
@@ -158,7 +145,7 @@ def read_recordings(
     """A run and all those inside it, outermost first."""
     found = runs_named(path, wanted, _is_our_run)
     if len(found) > 1:
-        raise ValueError(f"it has {len(found)} runs. {_choices(found)}")
+        raise ValueError(f"it has {len(found)} runs. {choices(found)}")
     if not found or _lost_its_span(found[0]):
         raise ValueError(
             "it has no invoke_agent span from agent_otel. Download the whole trace, "
@@ -166,7 +153,7 @@ def read_recordings(
         )
     recordings = [Recording(found[0], None)]
     for recording in recordings:
-        inside = _outermost(recording.run.sub_runs, _is_our_run)
+        inside = outermost(recording.run.sub_runs, _is_our_run)
         recording.children = [Recording(run, recording) for run in inside]
         recordings += recording.children
         for attempt in recording.run.attempts:
@@ -194,12 +181,15 @@ def _read_turns(recording: Recording, strict: bool) -> None:
     run, turns = recording.run, recording.turns
     calls = {s: call for call in run.own_model_calls for s in call.spans if is_ours(s)}
     chats = [span for span in calls if not span.unfinished]
-    lasts = {next(filter(run.attempts.__contains__, s.ancestors()), None): s for s in chats}
+    last_by_attempt = {
+        next((span for span in chat.ancestors() if span in run.attempts), None): chat
+        for chat in chats
+    }
     compactions = [span for span in run.spans if conventions.kind(span) == "compaction"]
     previous: Turn | None = None
     for chat in chats:
         # A failure that another model overcame is left out.
-        if not (was_answered(chat) or overflowed(chat) or chat in lasts.values()):
+        if not (was_answered(chat) or overflowed(chat) or chat in last_by_attempt.values()):
             continue
         steps = (whole_number(span, names.STEP_NUMBER) for span in chat.ancestors())
         step = next((number for number in steps if number is not None), len(turns))
@@ -213,42 +203,6 @@ def _read_turns(recording: Recording, strict: bool) -> None:
                 sent = _sent(compaction or chat, place, strict)
         turns.append(Turn(chat, step, answer, compaction, sent))
         previous = previous if turns[-1].is_summary else turns[-1]
-
-
-def was_answered(chat: Span) -> bool:
-    is_cut_off = chat.unfinished or chat.strings(names.FINISH_REASONS) == ["interrupted"]
-    return not (chat.failed or is_cut_off)
-
-
-def is_summary(chat: Span) -> bool:
-    return chat.parent is not None and conventions.kind(chat.parent) == "compaction"
-
-
-def overflowed(chat: Span) -> bool:
-    raised = (event.attributes.get(names.EXCEPTION_TYPE) for event in chat.events)
-    return ContextOverflow.__name__ in raised
-
-
-def failure_of(chat: Span) -> ProviderError | None:
-    status, code = whole_number(chat, names.HTTP_STATUS), chat.text(names.ERROR_CODE) or None
-    kind = ContextOverflow if overflowed(chat) else ProviderError
-    if not (chat.failed and (status or code or chat.text(names.ERROR_TYPE) == kind.__name__)):
-        return None
-    error = kind(
-        "The call failed, as it did in the recording.",
-        status=status,
-        code=code,
-        request_id=chat.text(names.REQUEST_ID) or None,
-        headers={"retry-after": "0"},  # A test should not sit through the backoff.
-    )
-    if isinstance(error, ContextOverflow):
-        error.window = whole_number(chat, names.CONTEXT_WINDOW)
-    return error
-
-
-def whole_number(span: Span, key: str) -> int | None:
-    number = span.number(key)
-    return None if number is None else int(number)
 
 
 def _answer(call: ModelCall, chat: Span, place: str) -> ModelResponse:
@@ -273,37 +227,3 @@ def _sent(span: Span, place: str, strict: bool) -> list[Json] | None:
         if strict:
             raise
     return None
-
-
-def recorded(span: Span, key: str, place: str) -> list[Json]:
-    """The messages of one of our spans. Raises `ValueError`, with the cause, if any is lost."""
-    if (version := whole_number(span, names.CONTENT_VERSION) or 1) > content.VERSION:
-        raise ValueError(f"its content has version {version}. Upgrade agent_otel.")
-    if messages.is_intact(span, key):
-        found: list[Json] = messages.content(span, key)
-        try:
-            read_messages(found)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise ValueError(f"{key} was changed after export, at {place}.") from None
-        return found
-    is_cut, is_there = key in span.strings(names.CONTENT_CUT), key in span.attributes
-    if key in span.strings(names.CONTENT_SHED):
-        problem = (
-            f"{key} was shed at {place}, since the trace had grown too large. "
-            "Record it again with a higher AGENT_OTEL_MAX_TRACE_BYTES."
-        )
-    elif version > 1 or (is_there and not is_cut):
-        problem = (
-            f"{key} was cut or changed after export, at {place}. Raise the backend's limit "
-            "(distributor.max_attribute_bytes in Tempo) to AGENT_OTEL_MAX_CONTENT_BYTES."
-        )
-    elif is_there:
-        problem = f"{key} was cut at {place}: 0.1.0 kept only AGENT_OTEL_MAX_CONTENT_BYTES of it."
-    elif is_cut:
-        problem = f"{key} was left out at {place}, since the redact function raised an error."
-    else:
-        problem = (
-            f"{place} has no content. Record it with capture_content=True, "
-            "or with OTEL_INSTRUMENTATION_GENAI_CAPTURE_CONTENT=SPAN_ONLY."
-        )
-    raise ValueError(problem)

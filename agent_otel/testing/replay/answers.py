@@ -10,13 +10,14 @@ from typing import Any
 import attrs
 
 from agent_otel.core.codec import Json
-from agent_otel.core.errors import ConfigurationError, ContextOverflow, ProviderError
+from agent_otel.core.errors import ContextOverflow, ProviderError
 from agent_otel.core.messages import Part, Reasoning, Text, ToolCall, search_query
 from agent_otel.runtime.compaction import summaries
 from agent_otel.telemetry import attributes as names
-from agent_otel.testing.replay_reader import (
+from agent_otel.testing.replay.reading import (
     failure_of,
     is_summary,
+    naming_the_file,
     overflowed,
     recorded,
     runs_named,
@@ -50,15 +51,11 @@ class RecordedAnswers:
     def __init__(self, path: str | os.PathLike[str], run: str | None) -> None:
         self._name = os.fspath(path)
         self._lock = threading.Lock()
-        try:
+        with naming_the_file(path):
             runs = [each for top in runs_named(path, run, lambda _: True) for each in top.family]
             self._waiting = {run: answers for run in runs if (answers := [*_answers(run)])}
             if not self._waiting:
                 raise ValueError("it has no model call that was answered.")
-        except ConfigurationError:
-            raise
-        except ValueError as error:
-            raise ConfigurationError(f"Cannot replay {self._name}: {error}") from None
 
     def __call__(self, body: Json) -> Reply:
         said = set(_strings(body))
@@ -83,8 +80,9 @@ def _take(answers: list[_Answer], wants_summary: bool) -> Reply:
     while answers[0].is_summary and answers[1:] and not wants_summary:
         del answers[0]
     error = answers[0].reply.error
-    is_final = error is not None and not isinstance(error, ContextOverflow)
-    return answers[0].reply if is_final else answers.pop(0).reply  # A failure outlasts retries.
+    if error is not None and not isinstance(error, ContextOverflow):
+        return answers[0].reply  # It stays, for the client's retries.
+    return answers.pop(0).reply
 
 
 def _outer(run: Run) -> Span:

@@ -1,0 +1,125 @@
+"""Chooses a run of a file, and reads its model calls. A `ValueError` says why it cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from agent_otel.core.codec import Json
+from agent_otel.core.errors import ConfigurationError, ContextOverflow, ProviderError
+from agent_otel.telemetry import attributes as names, content
+from agent_otel.testing.replay.messages import read_messages
+from agent_otel.traces import conventions, messages
+from agent_otel.traces.assemble import read_runs
+from agent_otel.traces.files import read_traces
+from agent_otel.traces.runs import Run
+from agent_otel.traces.tree import Span
+
+
+@contextlib.contextmanager
+def naming_the_file(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError:  # The file could not be read, and this names it already.
+        raise
+    except ValueError as error:
+        raise ConfigurationError(f"Cannot replay {os.fspath(path)}: {error}") from None
+
+
+def runs_named(
+    path: str | os.PathLike[str], wanted: str | None, counts: Callable[[Run], bool]
+) -> list[Run]:
+    """The outermost of the runs that count and have this invocation id, trace id or agent."""
+    traces = read_traces(path)
+    if of_that_id := [trace for trace in traces if trace.id == wanted]:
+        traces, wanted = of_that_id, None
+    tops = read_runs(traces)
+
+    def is_named(run: Run) -> bool:
+        return counts(run) and wanted in (None, run.agent, run.span.text(names.INVOCATION_ID))
+
+    found = [*filter(is_named, outermost(tops, counts))] or [*outermost(tops, is_named)]
+    if wanted and not found and (runs := [r for top in tops for r in top.family if counts(r)]):
+        raise ValueError(f"it has no run {wanted!r}. {choices(runs)}")
+    return found
+
+
+def outermost(runs: list[Run], fits: Callable[[Run], bool]) -> Iterator[Run]:
+    for run in runs:
+        yield from [run] if fits(run) else outermost(run.sub_runs, fits)
+
+
+def choices(runs: list[Run]) -> str:
+    ids = [f"{r.span.text(names.INVOCATION_ID) or r.trace_id!r} ({r.label!r})" for r in runs]
+    return f"Choose one with run=: {', '.join(ids[:10])}{', ...' if ids[10:] else ''}"
+
+
+def was_answered(chat: Span) -> bool:
+    is_cut_off = chat.unfinished or chat.strings(names.FINISH_REASONS) == ["interrupted"]
+    return not (chat.failed or is_cut_off)
+
+
+def is_summary(chat: Span) -> bool:
+    return chat.parent is not None and conventions.kind(chat.parent) == "compaction"
+
+
+def overflowed(chat: Span) -> bool:
+    raised = (event.attributes.get(names.EXCEPTION_TYPE) for event in chat.events)
+    return ContextOverflow.__name__ in raised
+
+
+def failure_of(chat: Span) -> ProviderError | None:
+    status, code = whole_number(chat, names.HTTP_STATUS), chat.text(names.ERROR_CODE) or None
+    kind = ContextOverflow if overflowed(chat) else ProviderError
+    if not (chat.failed and (status or code or chat.text(names.ERROR_TYPE) == kind.__name__)):
+        return None
+    error = kind(
+        "The call failed, as it did in the recording.",
+        status=status,
+        code=code,
+        request_id=chat.text(names.REQUEST_ID) or None,
+        headers={"retry-after": "0"},  # A test should not sit through the backoff.
+    )
+    if isinstance(error, ContextOverflow):
+        error.window = whole_number(chat, names.CONTEXT_WINDOW)
+    return error
+
+
+def whole_number(span: Span, key: str) -> int | None:
+    number = span.number(key)
+    return None if number is None else int(number)
+
+
+def recorded(span: Span, key: str, place: str) -> list[Json]:
+    """The messages of one of our spans. Raises `ValueError`, with the cause, if any is lost."""
+    if (version := whole_number(span, names.CONTENT_VERSION) or 1) > content.VERSION:
+        raise ValueError(f"its content has version {version}. Upgrade agent_otel.")
+    if messages.is_intact(span, key):
+        found: list[Json] = messages.content(span, key)
+        try:
+            read_messages(found)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ValueError(f"{key} was changed after export, at {place}.") from None
+        return found
+    is_cut, is_there = key in span.strings(names.CONTENT_CUT), key in span.attributes
+    if key in span.strings(names.CONTENT_SHED):
+        problem = (
+            f"{key} was shed at {place}, since the trace had grown too large. "
+            "Record it again with a higher AGENT_OTEL_MAX_TRACE_BYTES."
+        )
+    elif version > 1 or (is_there and not is_cut):
+        problem = (
+            f"{key} was cut or changed after export, at {place}. Raise the backend's limit "
+            "(distributor.max_attribute_bytes in Tempo) to AGENT_OTEL_MAX_CONTENT_BYTES."
+        )
+    elif is_there:
+        problem = f"{key} was cut at {place}: 0.1.0 kept only AGENT_OTEL_MAX_CONTENT_BYTES of it."
+    elif is_cut:
+        problem = f"{key} was left out at {place}, since the redact function raised an error."
+    else:
+        problem = (
+            f"{place} has no content. Record it with capture_content=True, "
+            "or with OTEL_INSTRUMENTATION_GENAI_CAPTURE_CONTENT=SPAN_ONLY."
+        )
+    raise ValueError(problem)
