@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,10 @@ if TYPE_CHECKING:
     from agent_otel.agent import Agent
 
 fake_urls: set[str] = set()
+"""Where a `FakeProvider` is serving."""
 
 _swaps: dict[object, tuple[str | None, Any]] = {}
+"""For each open swap, oldest first: an agent's name, or None for all, and the chain."""
 
 
 @contextlib.contextmanager
@@ -67,16 +68,3 @@ def _refuse(model: Model) -> None:
         f"block_requests() stopped a real request to {model.provider}:{model.model}. "
         "Give the agent a ScriptedModel, or use swap_model()."
     )
-
-
-@contextlib.contextmanager
-def variable(name: str, value: str) -> Iterator[None]:
-    """Set one environment variable. `mock.patch.dict` would empty them all for an instant."""
-    previous, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous

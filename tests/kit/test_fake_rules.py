@@ -9,6 +9,8 @@ from agent_otel import Agent, ToolSearch
 from agent_otel.testing import FakeProvider, call, reasoning, search
 from tests import recorded
 
+from .bodies import post
+
 FORMATS = {"openai-responses": "openai", "openai-chat": "chat"}
 DIALECTS = ["openai-responses", "openai-chat", "anthropic", "gemini", "bedrock", "handoff"]
 
@@ -24,6 +26,12 @@ async def test_requests_that_real_apis_accepted_are_accepted(dialect):
             if exchange["response"]["status"] == 200:
                 response = await replay(exchange)
                 assert response.status_code == 200, f"{name}: {response.text}"
+
+
+@pytest.mark.parametrize("format", ["chat", "openai"])
+async def test_a_client_may_send_null_for_no_tools(format):
+    fields = {"tools": None, "stream_options": None}
+    assert (await post(FakeProvider(format, ["Hi."]), "gpt-4.1", fields)).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,6 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
-
 from agent_otel.core.codec import Json
 from agent_otel.core.messages import Reasoning, Text, ToolCall
 from agent_otel.testing.fakes import claude, prompt, wire
@@ -41,19 +39,18 @@ _ERRORS = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+_TOOL_BLOCKS = ("tool_use", "tool_result")
 _DOCUMENTS = {"base64": "application/pdf", "text": "text/plain"}
-_RUNS = ("tool_use", "tool_result")
-_THINKING = ("thinking", "redacted_thinking")
 
 Turn = tuple[str, list[Json]]
 
 
-def _blocks(content: str | list[Json]) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 def _values(blocks: list[Json], kind: str, field: str) -> list[str]:
     return [block[field] for block in blocks if block["type"] == kind]
+
+
+def _kinds(turns: list[Turn]) -> claude.Kinds:
+    return [(role, [block["type"] for block in blocks]) for role, blocks in turns]
 
 
 class Messages(wire.Exchange):
@@ -74,8 +71,12 @@ class Messages(wire.Exchange):
         return super().model
 
     @property
-    def tools(self) -> list[Json]:
-        return list(self.body.get("tools", ()))
+    def system(self) -> list[Json]:
+        return wire.blocks(self.body.get("system"))
+
+    @property
+    def loaded_tools(self) -> list[Json]:
+        return [tool for tool in self.tools if not tool.get("defer_loading")]
 
     @property
     def search_tool(self) -> str | None:
@@ -88,8 +89,10 @@ class Messages(wire.Exchange):
 
     def turns(self) -> list[Turn]:
         """The messages, with neighbours of one role joined as the API joins them."""
-        groups = itertools.groupby(self.body["messages"], lambda message: message["role"])
-        return [(role, [b for m in group for b in _blocks(m["content"])]) for role, group in groups]
+        return [
+            (role, [block for message in group for block in wire.blocks(message["content"])])
+            for role, group in itertools.groupby(self.body["messages"], lambda m: m["role"])
+        ]
 
     def check(self) -> None:
         self._check_settings()
@@ -98,7 +101,7 @@ class Messages(wire.Exchange):
         require(self.body["messages"], "At least one message is required.")
         require(all(m["content"] for m in self.body["messages"]), "A message has empty content.")
         turns = self.turns()
-        for block in _blocks(self.body.get("system") or []):
+        for block in self.system:
             self._check_block(block)
         for at, (role, blocks) in enumerate(turns):
             require(role in ("user", "assistant") or (role == "system" and at), "Unexpected role.")
@@ -107,7 +110,8 @@ class Messages(wire.Exchange):
             for block in blocks:
                 self._check_block(block)
                 if block["type"] == "thinking":
-                    self._check_thinking(block, turns[:at])
+                    binding = self._binding(turns[:at])
+                    claude.verify(self, self.body, block["signature"], block["thinking"], binding)
                 elif block["type"] == "redacted_thinking":
                     self.verify(block["data"])
         every = [block for _, blocks in turns for block in blocks]
@@ -117,11 +121,7 @@ class Messages(wire.Exchange):
             (_values(blocks, "tool_use", "id"), _values(blocks, "tool_result", "tool_use_id"))
             for _, blocks in turns
         )
-        self._must_think(turns)
-
-    def _must_think(self, turns: list[Turn]) -> bool:
-        kinds = ((role, [block["type"] for block in blocks]) for role, blocks in turns)
-        return claude.has_budget(self.body) and claude.opens_turn(kinds, "tool_result", *_THINKING)
+        claude.check_turn_began_with_thinking(self.body, _kinds(turns))
 
     def _check_settings(self) -> None:
         body, version = self.body, self.headers.get("anthropic-version", "")
@@ -168,7 +168,7 @@ class Messages(wire.Exchange):
             wire.check_keys(block, f"type cache_control {_FIELDS[kind]}", kind)
         if kind == "text":
             require(block["text"].strip(), "Text blocks must not be blank.")
-        elif kind in _THINKING:
+        elif kind in claude.THINKING:
             require(
                 "cache_control" not in block,
                 f"{kind}.cache_control: Extra inputs are not permitted",
@@ -185,7 +185,7 @@ class Messages(wire.Exchange):
         elif kind == "tool_use":
             require(isinstance(block["input"], dict), "A call's input must be an object.")
         elif kind == "tool_result":
-            inner = _blocks(block.get("content") or [])
+            inner = wire.blocks(block.get("content"))
             require(inner or not block.get("is_error"), "An error result must not be empty.")
             references = {item["type"] == "tool_reference" for item in inner}
             require(len(references) < 2, "Tool references cannot be mixed with other content.")
@@ -202,38 +202,31 @@ class Messages(wire.Exchange):
         latest = next((blocks for role, blocks in reversed(turns) if role == "assistant"), [])
         in_flight = _values(latest, "server_tool_use", "id")
         require(set(calls) <= {*results, *in_flight}, "A server_tool_use has lost its result.")
-        require(in_flight or turns[-1][0] != "assistant", "Only a paused turn may come last.")
+        last_role, _ = turns[-1]
+        require(in_flight or last_role != "assistant", "Only a paused turn may come last.")
 
-    def _check_thinking(self, block: Json, before: list[Turn]) -> None:
-        signature, _, prefix = block["signature"].partition(".")
-        self.verify(signature, block["thinking"])
-        if self.check_signatures:
-            claude.check_binding(self.body, prefix == self._prefix(before))
-
-    def _prefix(self, turns: list[Turn]) -> str:
+    def _binding(self, turns: list[Turn]) -> str:
         """A digest of what a thinking block is bound to, on the models that bind it."""
         if not self.traits.binds_thinking:
             return ""
-        loaded = [tool for tool in self.tools if not tool.get("defer_loading")]
-        blocks = [b for _, blocks in turns for b in blocks if b["type"] not in _THINKING]
-        items = [*_blocks(self.body.get("system") or []), *loaded, *blocks]
-        return self.sign(prompt.unmarked(items))[:16]
+        blocks = [b for _, blocks in turns for b in blocks if b["type"] not in claude.THINKING]
+        return self.sign(prompt.unmarked([*self.system, *self.loaded_tools, *blocks]))[:16]
 
     def prompt(self) -> list[prompt.Level]:
         blocks: list[prompt.Block] = []
         for role, content in self.turns():
             for before, item in itertools.pairwise([{"type": None}, *content]):
                 # Anthropic's own API counts a run of calls, or of results, as one block.
-                joins = item["type"] == before["type"] and item["type"] in _RUNS
+                joins = item["type"] == before["type"] and item["type"] in _TOOL_BLOCKS
                 blocks.append(prompt.block({role: item}, joins and not self.on_vertex))
         if self.body.get("cache_control"):
-            blocks[-1] = attrs.evolve(blocks[-1], marked=True)
+            prompt.mark_last(blocks)
         system, messages = claude.cache_settings(
             self.body, bool(self.images(self.body["messages"]))
         )
         return [
-            prompt.Level([prompt.block(t) for t in self.tools if not t.get("defer_loading")]),
-            prompt.Level([prompt.block(b) for b in _blocks(self.body.get("system") or [])], system),
+            prompt.Level([prompt.block(t) for t in self.loaded_tools]),
+            prompt.Level([prompt.block(b) for b in self.system], system),
             prompt.Level(blocks, messages),
         ]
 
@@ -242,16 +235,17 @@ class Messages(wire.Exchange):
         return [s["data"] for s in wire.walk([p.get("source") for p in pictures]) if "data" in s]
 
     def overflow(self, tokens: int, window: int) -> Refusal:
-        return Refusal(f"prompt is too long: {tokens} tokens > {window} maximum")
+        return Refusal(claude.too_long(tokens, window))
 
     def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
         turns = self.turns()
-        if self._must_think(turns):
-            parts = claude.thinking_first(parts)
-        prefix = self._prefix(turns[:-1] if turns[-1][0] == "assistant" else turns)
-        content = [block for part in parts for block in self._content(part, prefix)]
+        parts = claude.with_thinking(self.body, _kinds(turns), parts)
+        role, blocks = turns[-1]
+        was_paused = role == "assistant"
+        binding = self._binding(turns[:-1] if was_paused else turns)
+        content = [block for part in parts for block in self._content(part, binding)]
         # A turn pauses on a server call, whose result opens the next reply.
-        if turns[-1][0] == "assistant" and (last := turns[-1][1][-1]).get("name") == "web_search":
+        if was_paused and (last := blocks[-1]).get("name") == "web_search":
             result = {"type": "web_search_tool_result", "tool_use_id": last["id"], "content": []}
             content.insert(0, result)
         if finish == "pause":
@@ -272,11 +266,11 @@ class Messages(wire.Exchange):
             },
         }
 
-    def _content(self, part: wire.Piece, prefix: str) -> Iterator[Json]:
+    def _content(self, part: wire.Piece, binding: str) -> Iterator[Json]:
         if isinstance(part, Text):
             yield {"type": "text", "text": part.text}
         elif isinstance(part, Reasoning) and part.text:
-            signature = f"{self.sign(part.text)}.{prefix}".rstrip(".")
+            signature = claude.sign(self, part.text, binding)
             yield {"type": "thinking", "thinking": part.text, "signature": signature}
         elif isinstance(part, Reasoning):
             yield {"type": "redacted_thinking", "data": self.sign()}
@@ -317,10 +311,9 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
     """A block as it starts in a stream, and the deltas that complete it."""
     kind = block["type"]
     if "input" in block:
-        text = ["", *fragments(wire.dumps(block["input"]))]
-        return block | {"input": {}}, [
-            {"type": "input_json_delta", "partial_json": t} for t in text
-        ]
+        texts = ["", *fragments(wire.dumps(block["input"]))]
+        deltas = [{"type": "input_json_delta", "partial_json": text} for text in texts]
+        return block | {"input": {}}, deltas
     if kind not in ("text", "thinking"):
         return block, []
     deltas = [{"type": f"{kind}_delta", kind: piece} for piece in pieces(block[kind])]

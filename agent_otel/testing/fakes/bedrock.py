@@ -20,6 +20,7 @@ _BLOCKS = (
     "citationsContent"
 )
 _FORMATS = {"image": "png jpeg gif webp", "document": "pdf csv doc docx xls xlsx html txt md"}
+_CLAUDES_KINDS = {"toolResult": "tool_result", "reasoningContent": "thinking"}
 _FROM_THE_MODEL = "The model returned the following errors: "
 _STOPS = {"tool_call": "tool_use", "length": "max_tokens", "content_filter": "content_filtered"}
 _ERRORS = {
@@ -36,6 +37,14 @@ def _ids(message: Json, kind: str) -> list[str]:
     """The ids of a message's calls or results. Those with a `type` are the server's own."""
     blocks = [block[kind] for block in message["content"] if kind in block]
     return [block["toolUseId"] for block in blocks if "type" not in block]
+
+
+def _blocks(messages: Iterable[Json]) -> list[Json]:
+    return [block for message in messages for block in message["content"]]
+
+
+def _in_results(blocks: Iterable[Json]) -> list[Json]:
+    return _blocks(block["toolResult"] for block in blocks if "toolResult" in block)
 
 
 def _require_field(supported: bool, field: str) -> None:
@@ -92,33 +101,38 @@ class Converse(wire.Exchange):
     def tools(self) -> list[Json]:
         return list(self.body.get("toolConfig", {}).get("tools", ()))
 
+    @property
+    def specs(self) -> list[Json]:
+        return [tool["toolSpec"] for tool in self.tools if "toolSpec" in tool]
+
+    @property
+    def choice(self) -> Json:
+        return dict(self.body.get("toolConfig", {}).get("toolChoice", {"auto": {}}))
+
     def _for_claude(self) -> Json:
         """The settings and tools that Bedrock passes on, in the Messages API's terms."""
         given, output = self.body.get("inferenceConfig", {}), self.body.get("outputConfig", {})
-        specs = [tool["toolSpec"] for tool in self.tools if "toolSpec" in tool]
         config = dict(self.extra.get("output_config", {}))
         if "effort" in output:
             config["effort"] = output["effort"]
         if text := output.get("textFormat"):
             config["format"] = {"schema": json.loads(text["structure"]["jsonSchema"]["schema"])}
-        [(kind, choice)] = self.body.get("toolConfig", {}).get("toolChoice", {"auto": {}}).items()
+        [(kind, choice)] = self.choice.items()
         return {
             "max_tokens": given.get("maxTokens", 4096),
             "temperature": given.get("temperature", 1),
-            "tools": [spec | {"input_schema": spec["inputSchema"]["json"]} for spec in specs],
+            "tools": [spec | {"input_schema": spec["inputSchema"]["json"]} for spec in self.specs],
             "tool_choice": {"type": kind, **choice},
             **self.extra,
             "output_config": config,
         }
 
-    def _must_think(self) -> bool:
-        kinds = (
-            (m["role"], [kind for block in m["content"] for kind in block if kind != "cachePoint"])
-            for m in self.body["messages"]
-        )
-        return claude.has_budget(self.extra) and claude.opens_turn(
-            kinds, "toolResult", "reasoningContent"
-        )
+    def _kinds(self) -> claude.Kinds:
+        turns = []
+        for message in self.body["messages"]:
+            kinds = [kind for block in message["content"] for kind in block if kind != "cachePoint"]
+            turns.append((message["role"], [_CLAUDES_KINDS.get(kind, kind) for kind in kinds]))
+        return turns
 
     def check(self) -> None:
         messages = self.body["messages"]
@@ -137,14 +151,14 @@ class Converse(wire.Exchange):
         calls = [call for message in messages for call in _ids(message, "toolUse")]
         wire.check_names(calls, r"[A-Za-z0-9_.:-]{1,64}", "call id")
         wire.check_pairs((_ids(m, "toolUse"), _ids(m, "toolResult")) for m in messages)
-        blocks = [block for message in messages for block in message["content"]]
-        blocks += [b for block in blocks for b in block.get("toolResult", {}).get("content", ())]
+        blocks = _blocks(messages)
+        blocks += _in_results(blocks)
         documents = [block["document"]["name"] for block in blocks if "document" in block]
         wire.check_names(documents, r"(?!.*  )[A-Za-z0-9 ()\[\]-]{1,200}", "document name")
         require("toolConfig" in self.body or not calls, "Tool blocks need toolConfig.")
         if "toolConfig" in self.body:
-            self._check_tools(self.body["toolConfig"])
-        self._must_think()
+            self._check_tools()
+        claude.check_turn_began_with_thinking(self.extra, self._kinds())
         self._check_settings()
         self._check_media(blocks)
         for message in messages:
@@ -161,8 +175,7 @@ class Converse(wire.Exchange):
         kinds = [next(iter(block)) for block in content]
         if "toolResult" not in kinds:
             return
-        inside = [b for block in content for b in block.get("toolResult", {}).get("content", ())]
-        has_pdf = any(block.get("document", {}).get("format") == "pdf" for block in inside)
+        has_pdf = any(b.get("document", {}).get("format") == "pdf" for b in _in_results(content))
         require(
             self.traits.maker != "amazon" or not has_pdf,
             f"{_FROM_THE_MODEL}Malformed input request: extraneous key [toolResult] is not "
@@ -189,7 +202,7 @@ class Converse(wire.Exchange):
             traits.temperature or "temperature" not in body.get("inferenceConfig", {}),
             "temperature",
         )
-        for kind in body.get("toolConfig", {}).get("toolChoice", ()):
+        for kind in self.choice:
             _require_field(traits.forced_choice or kind == "auto", f"toolConfig.toolChoice.{kind}")
         effort = self.extra.get("reasoning", {}).get("effort") or self.extra.get("reasoning_effort")
         require(
@@ -239,34 +252,28 @@ class Converse(wire.Exchange):
         for at, message in enumerate(self.body["messages"]):
             for block in message["content"]:
                 if thought := block.get("reasoningContent", {}).get("reasoningText"):
-                    signature, _, prefix = thought["signature"].partition(".")
-                    self.verify(signature, thought["text"])
-                    if self.check_signatures:
-                        claude.check_binding(self.extra, prefix == self._prefix(at))
+                    signature, text = thought["signature"], thought["text"]
+                    claude.verify(self, self.extra, signature, text, self._binding(at))
 
-    def _prefix(self, end: int) -> str:
+    def _binding(self, end: int) -> str:
         """A digest of what a thinking block is bound to, on the models that bind it."""
         if not self.traits.binds_thinking:
             return ""
-        blocks = [block for message in self.body["messages"][:end] for block in message["content"]]
-        items = [*self.body.get("system", ()), *self.tools, *blocks]
-        return self.sign([i for i in items if not i.keys() & {"cachePoint", "reasoningContent"}])[
-            :16
-        ]
+        items = [*self.body.get("system", ()), *self.tools, *_blocks(self.body["messages"][:end])]
+        read = [item for item in items if not item.keys() & {"cachePoint", "reasoningContent"}]
+        return self.sign(read)[:16]
 
-    def _check_tools(self, config: Json) -> None:
-        require(config["tools"], "toolConfig needs tools.")
-        specs = [tool["toolSpec"] for tool in config["tools"] if "toolSpec" in tool]
-        for spec in specs:
+    def _check_tools(self) -> None:
+        require(self.tools, "toolConfig needs tools.")
+        for spec in self.specs:
             wire.check_keys(spec, "name description inputSchema strict", "toolSpec")
             require(spec.get("description") != "", "A description must not be empty.")
             require(spec["inputSchema"]["json"]["type"] == "object", "A schema must be an object.")
-        names = [spec["name"] for spec in specs]
-        wire.check_names(names, r"[A-Za-z0-9_-]{1,64}", "tool name")
-        choice = config.get("toolChoice", {"auto": {}})
-        wire.check_keys(choice, "auto any tool", "toolChoice")
-        if "tool" in choice:
-            require(choice["tool"]["name"] in names, "toolChoice names an absent tool.")
+        names = [spec["name"] for spec in self.specs]
+        wire.check_tool_names(names)
+        wire.check_keys(self.choice, "auto any tool", "toolChoice")
+        if "tool" in self.choice:
+            require(self.choice["tool"]["name"] in names, "toolChoice names an absent tool.")
 
     def _check_blocks(self, blocks: Sequence[Json]) -> None:
         for block in blocks:
@@ -277,7 +284,7 @@ class Converse(wire.Exchange):
             elif kind in ("image", "document"):
                 wire.check_keys(value["source"], "bytes s3Location text content", "a source")
             elif kind == "toolUse":
-                wire.check_names([value["name"]], r"[A-Za-z0-9_-]{1,64}", "tool name")
+                wire.check_tool_names([value["name"]])
                 require(isinstance(value["input"], dict), "A call's input must be an object.")
             elif kind == "toolResult":
                 failed = value.get("status") == "error"
@@ -287,7 +294,7 @@ class Converse(wire.Exchange):
                 self.verify(value["redactedContent"])
 
     def prompt(self) -> list[prompt.Level]:
-        blocks = [block for message in self.body["messages"] for block in message["content"]]
+        blocks = _blocks(self.body["messages"])
         system, messages = claude.cache_settings(self._for_claude(), bool(self.images(blocks)))
         return [
             _level(self.tools),
@@ -301,14 +308,11 @@ class Converse(wire.Exchange):
 
     def overflow(self, tokens: int, window: int) -> Refusal:
         if self.is_claude:
-            return Refusal(
-                f"{_FROM_THE_MODEL}prompt is too long: {tokens} tokens > {window} maximum"
-            )
+            return Refusal(_FROM_THE_MODEL + claude.too_long(tokens, window))
         return Refusal("Input is too long for requested model.")
 
     def answer(self, parts: Sequence[wire.Piece], finish: str, counts: wire.Counts) -> Json:
-        if self._must_think():
-            parts = claude.thinking_first(parts)
+        parts = claude.with_thinking(self.extra, self._kinds(), parts)
         content = [block for part in parts for block in self._content(part)]
         return {
             "output": {"message": {"role": "assistant", "content": content}},
@@ -327,8 +331,8 @@ class Converse(wire.Exchange):
         if isinstance(part, Text):
             yield {"text": part.text}
         elif isinstance(part, Reasoning) and part.text:
-            signature = f"{self.sign(part.text)}.{self._prefix(len(self.body['messages']))}"
-            thought = {"text": part.text, "signature": signature.rstrip(".")}
+            binding = self._binding(len(self.body["messages"]))
+            thought = {"text": part.text, "signature": claude.sign(self, part.text, binding)}
             yield {"reasoningContent": {"reasoningText": thought}}
         elif isinstance(part, Reasoning):
             yield {"reasoningContent": {"redactedContent": self.sign()}}
@@ -366,10 +370,8 @@ def _deltas(block: Json) -> list[Json]:
     if "toolUse" in block:
         return [{"toolUse": {"input": p}} for p in fragments(wire.dumps(block["toolUse"]["input"]))]
     if thought := block["reasoningContent"].get("reasoningText"):
-        steps = [
-            *({"text": p} for p in pieces(thought["text"])),
-            {"signature": thought["signature"]},
-        ]
+        steps = [{"text": piece} for piece in pieces(thought["text"])]
+        steps.append({"signature": thought["signature"]})
         return [{"reasoningContent": step} for step in steps]
     return [block]
 

@@ -7,8 +7,6 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 
-import attrs
-
 from agent_otel.core.codec import Json
 from agent_otel.core.messages import Reasoning, Text, ToolCall
 from agent_otel.testing.fakes import claude, openai, prompt, schemas, wire
@@ -16,11 +14,6 @@ from agent_otel.testing.fakes.wire import Refusal, require, sse
 from agent_otel.testing.script import fragments, pieces
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def _parts(message: Json) -> list[Json]:
-    content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class Chat(openai.OpenAIExchange):
@@ -41,7 +34,8 @@ class Chat(openai.OpenAIExchange):
             self._check_at_openai()
         if self.traits.maker == "anthropic":
             claude.check_marks(claude.marks_in(self.body))
-        require(self.streams or "stream_options" not in self.body, "stream_options needs stream.")
+        if self.body.get("stream_options") is not None:
+            require(self.streams, "stream_options needs stream.")
         messages = self.body["messages"]
         require(messages, "messages must not be empty.")
         for message in messages:
@@ -95,15 +89,14 @@ class Chat(openai.OpenAIExchange):
             "This response_format type is unavailable now",
         )
         require(
-            kind == "text" or not self.body.get("tools") or self.traits.typed_output_with_tools,
+            kind == "text" or not self.tools or self.traits.typed_output_with_tools,
             "json mode cannot be combined with tool/function calling",
             param="response_format",
         )
 
     def _check_at_openai(self) -> None:
         body, reasons = self.body, self.reasons(self.body.get("reasoning_effort"))
-        self.check_temperature_range()
-        self.check_cache_fields()
+        self.check_settings()
         self.check_images(body["messages"])
         require(
             not reasons or body.get("temperature") in (None, 1),
@@ -120,7 +113,7 @@ class Chat(openai.OpenAIExchange):
             param="max_tokens",
         )
         require(
-            not (reasons and body.get("tools")) or self.traits.chat_tools_while_reasoning,
+            not (reasons and self.tools) or self.traits.chat_tools_while_reasoning,
             f"Function tools with reasoning_effort are not supported for {self.model} in "
             "/v1/chat/completions. To use function tools, use /v1/responses or set "
             "reasoning_effort to 'none'.",
@@ -131,7 +124,7 @@ class Chat(openai.OpenAIExchange):
             "Web search options not supported with this model.",
             param="web_search_options",
         )
-        for at, tool in enumerate(body.get("tools", ())):
+        for at, tool in enumerate(self.tools):
             schemas.check_openai_function(tool["function"], f"tools[{at}].function.parameters")
         if output := body.get("response_format", {}).get("json_schema"):
             schemas.check_openai_output(output, "response_format")
@@ -145,7 +138,7 @@ class Chat(openai.OpenAIExchange):
             code="unsupported_value",
             param=f"{where}.role",
         )
-        for at, part in enumerate(_parts(message)):
+        for at, part in enumerate(wire.blocks(message.get("content"))):
             require(
                 part["type"] != "input_audio" or "audio" in self.model,
                 f"Invalid {where!r}. Content blocks are expected to be either text or image_url "
@@ -164,14 +157,14 @@ class Chat(openai.OpenAIExchange):
                 )
 
     def _check_tools(self) -> None:
-        tools = self.body.get("tools")
-        if tools is not None and self.model.startswith("gpt"):
+        tools = self.tools
+        if self.body.get("tools") is not None and self.model.startswith("gpt"):
             require(1 <= len(tools) <= 128, "tools must have 1 to 128 entries.")
-        for tool in tools or ():
+        for tool in tools:
             require(tool.get("type") != "tool_search", "Unknown tool type 'tool_search'.")
             require("defer_loading" not in tool, "Unknown field defer_loading.")
-        names = [tool["function"]["name"] for tool in tools or () if "function" in tool]
-        wire.check_names(names, r"[A-Za-z0-9_-]{1,64}", "tool name")
+        names = [tool["function"]["name"] for tool in tools if "function" in tool]
+        wire.check_tool_names(names)
         require("grok" not in self.model or "tool_search" not in names, "tool_search is reserved.")
         choice = self.body.get("tool_choice")
         require(tools or choice is None, "tool_choice needs tools.")
@@ -204,14 +197,14 @@ class Chat(openai.OpenAIExchange):
 
     def prompt(self) -> list[prompt.Level]:
         body = self.body
-        blocks = [prompt.block(m | {"content": _parts(m)}) for m in body["messages"]]
-        if body.get("cache_control"):
-            blocks[-1] = attrs.evolve(blocks[-1], marked=True)
-        tools = [prompt.block(tool) for tool in body.get("tools") or ()]
+        messages = (m | {"content": wire.blocks(m.get("content"))} for m in body["messages"])
+        blocks = [prompt.block(message) for message in messages]
+        if body.get("cache_control") or self.stores_whole_prompt:
+            prompt.mark_last(blocks)
         settings = [body.get("response_format"), body.get("reasoning_effort")]
         return [
-            prompt.Level(tools, body.get("prompt_cache_key")),
-            self.with_breakpoint(prompt.Level(blocks, settings)),
+            prompt.Level([prompt.block(tool) for tool in self.tools], body.get("prompt_cache_key")),
+            prompt.Level(blocks, settings),
         ]
 
     def overflow(self, tokens: int, window: int) -> Refusal:
@@ -264,7 +257,7 @@ class Chat(openai.OpenAIExchange):
         last = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
         usage = {"usage": answer["usage"]}
         yield sse(chunk | {"choices": [last]} | (usage if self.is_mistral else {}))
-        wanted = self.body.get("stream_options", {}).get("include_usage")
+        wanted = (self.body.get("stream_options") or {}).get("include_usage")
         yield sse(chunk | {"choices": []} | usage) if wanted else b": no usage was asked for\n\n"
         yield b"data: [DONE]\n\n"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from agent_otel.core.codec import Json
 from agent_otel.core.messages import Reasoning
@@ -11,6 +11,10 @@ from agent_otel.testing.fakes import schemas, wire
 from agent_otel.testing.fakes.models import Traits
 from agent_otel.testing.fakes.wire import require
 
+Kinds = Sequence[tuple[str, list[str]]]
+"""Each turn's role, and the `type` of each of its blocks."""
+
+THINKING = ("thinking", "redacted_thinking")
 _IMAGE_STARTS = {
     "image/jpeg": b"\xff\xd8\xff",
     "image/png": b"\x89PNG",
@@ -36,7 +40,7 @@ def check(body: Json, model: str, traits: Traits) -> None:
             traits.forced_choice,
             'tool_choice: type "tool" and "any" are not supported for this model.',
         )
-        require(not has_budget(body), "Thinking may not be enabled when a tool is forced.")
+        require(not _has_budget(body), "Thinking may not be enabled when a tool is forced.")
     strict: list[Json] = []
     for at, tool in enumerate(body.get("tools", ())):
         if tool.get("type", "custom") == "custom":
@@ -66,7 +70,7 @@ def _check_thinking(body: Json, traits: Traits) -> None:
     )
     if kind in ("enabled", "adaptive"):
         require(body.get("temperature", 1) == 1, "With thinking, temperature must be 1.")
-    if has_budget(body):
+    if _has_budget(body):
         budget = thinking["budget_tokens"]
         require(1024 <= budget < body["max_tokens"], "budget_tokens is out of range.")
     if (effort := body.get("output_config", {}).get("effort")) and traits.efforts is not None:
@@ -78,7 +82,7 @@ def _check_thinking(body: Json, traits: Traits) -> None:
         )
 
 
-def has_budget(body: Json) -> bool:
+def _has_budget(body: Json) -> bool:
     return bool(body.get("thinking", {}).get("type") == "enabled")
 
 
@@ -117,14 +121,21 @@ def check_image(media_type: str, data: str) -> None:
         )
 
 
-def check_binding(body: Json, unchanged: bool) -> None:
-    """`unchanged` says whether a thinking block follows the prompt that led to it."""
-    binding = body.get("thinking", {}).get("block_binding", {})
-    require(
-        unchanged or binding.get("prefix_mismatch_behavior") == "drop_block",
-        "Invalid `signature` in `thinking` block. The block is bound to a different conversation. "
-        "What precedes it has changed.",
-    )
+def sign(exchange: wire.Exchange, text: str, binding: str) -> str:
+    """`binding` is a digest of the prompt that led to the thinking, on the models that bind it."""
+    return f"{exchange.sign(text)}.{binding}".rstrip(".")
+
+
+def verify(exchange: wire.Exchange, body: Json, signature: str, text: str, binding: str) -> None:
+    of_text, _, bound_to = signature.partition(".")
+    exchange.verify(of_text, text)
+    options = body.get("thinking", {}).get("block_binding", {})
+    if exchange.check_signatures and options.get("prefix_mismatch_behavior") != "drop_block":
+        require(
+            bound_to == binding,
+            "Invalid `signature` in `thinking` block. The block is bound to a different "
+            "conversation. What precedes it has changed.",
+        )
 
 
 def cache_settings(body: Json, has_images: bool) -> tuple[object, object]:
@@ -140,21 +151,30 @@ def cache_settings(body: Json, has_images: bool) -> tuple[object, object]:
     ]
 
 
-def opens_turn(turns: Iterable[tuple[str, list[str]]], result: str, *thoughts: str) -> bool:
-    """Whether a reply would open a turn, which Claude with a thinking budget does by thinking.
+def check_turn_began_with_thinking(body: Json, turns: Kinds) -> None:
+    """Anthropic's documentation is unclear on whether text after tool results starts a turn.
 
-    `turns` has each role and its kinds of block. Anthropic's documentation is unclear on whether
-    text after tool results starts a turn, so only what fails both readings is refused.
+    So only what fails both readings is refused.
     """
-    fresh, thought = True, False
+    if not _has_budget(body):
+        return
+    is_new, thought = True, False
     for role, kinds in turns:
         if role == "assistant":
-            fresh, thought = False, thought or (fresh and kinds[0] in thoughts)
-        elif set(kinds) != {result}:
-            fresh, thought = True, thought and result in kinds
-    require(fresh or thought, "With a budget, a turn must start with a thinking block.")
-    return fresh
+            is_new, thought = False, thought or (is_new and kinds[0] in THINKING)
+        elif set(kinds) != {"tool_result"}:
+            is_new, thought = True, thought and "tool_result" in kinds
+    require(is_new or thought, "With a budget, a turn must start with a thinking block.")
 
 
-def thinking_first(parts: Sequence[wire.Piece]) -> Sequence[wire.Piece]:
-    return parts if parts and type(parts[0]) is Reasoning else [Reasoning("Let me think."), *parts]
+def with_thinking(body: Json, turns: Kinds, parts: Sequence[wire.Piece]) -> Sequence[wire.Piece]:
+    """With a budget, Claude begins each turn by thinking, whatever the script says."""
+    role, kinds = turns[-1]
+    is_new_turn = role != "assistant" and set(kinds) != {"tool_result"}
+    if _has_budget(body) and is_new_turn and not (parts and type(parts[0]) is Reasoning):
+        return [Reasoning("Let me think."), *parts]
+    return parts
+
+
+def too_long(tokens: int, window: int) -> str:
+    return f"prompt is too long: {tokens} tokens > {window} maximum"

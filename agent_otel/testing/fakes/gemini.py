@@ -28,7 +28,7 @@ _MEDIA = (
     r"image/(png|jpeg|gif|webp|heic|heif|avif|bmp|tiff)|(audio|video|text)/.+"
     r"|application/(?!zip|octet-stream).+"
 )
-_STAND_IN = base64.b64encode(b"skip_thought_signature_validator").decode()
+_SKIP_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 _STOPS = {"length": "MAX_TOKENS", "content_filter": "SAFETY"}
 _ERRORS = {
     400: "INVALID_ARGUMENT",
@@ -50,16 +50,17 @@ def _names(content: Json, kind: str) -> list[str]:
     return [part[kind]["name"] for part in content["parts"] if kind in part]
 
 
-def _carrier(part: Json) -> str | None:
+def _signed_content(part: Json) -> str | None:
     """What a signature is bound to, so that one moved to another part is refused."""
     return part["functionCall"]["name"] if "functionCall" in part else None
 
 
 def _check_openapi(schema: Json | None) -> None:
     for node in schemas.nodes(schema):
-        for key in _camel(node.schema).keys() - _OPENAPI.split():
-            raise Refusal(
-                f'Invalid JSON payload received. Unknown name "{key}": Cannot find field.'
+        for key in _camel(node.schema):
+            require(
+                key in _OPENAPI.split(),
+                f'Invalid JSON payload received. Unknown name "{key}": Cannot find field.',
             )
 
 
@@ -88,7 +89,7 @@ class GenerateContent(wire.Exchange):
         ]
         require(contents[-1]["role"] == "user", "The last turn must be the user's.")
         unsigned = False  # Only the calls since the user last spoke need a signature.
-        for before, content in zip([{}, *contents], contents, strict=False):
+        for before, content in itertools.pairwise([{}, *contents]):
             require(content["role"] in ("user", "model"), "Unexpected role.")
             for part in content["parts"]:
                 self._check_part(part)
@@ -162,9 +163,9 @@ class GenerateContent(wire.Exchange):
                 require(isinstance(part[kind].get(field, {}), dict), f"{field} must be an object.")
         if media := _camel(part.get("inlineData", {})).get("mimeType"):
             require(re.fullmatch(_MEDIA, media), f"Unsupported MIME type: {media}")
-        signature = part.get("thoughtSignature", _STAND_IN)
-        if signature != _STAND_IN:  # Either base64 alphabet will do.
-            self.verify(signature.replace("-", "+").replace("_", "/"), _carrier(part))
+        signature = part.get("thoughtSignature", _SKIP_SIGNATURE)
+        if signature != _SKIP_SIGNATURE:  # Either base64 alphabet will do.
+            self.verify(signature.replace("-", "+").replace("_", "/"), _signed_content(part))
 
     def prompt(self) -> list[prompt.Level]:
         head = [self.body[key] for key in ("systemInstruction", "tools") if key in self.body]
@@ -194,8 +195,9 @@ class GenerateContent(wire.Exchange):
             elif isinstance(part, Reasoning) and part.text:
                 made.append({"text": part.text, "thought": True})
         # The first call carries the signature, or else the last part.
-        for carrier in ([part for part in made if "functionCall" in part] or made[-1:])[:1]:
-            carrier["thoughtSignature"] = self.sign(_carrier(carrier))
+        if made:
+            carrier = next((part for part in made if "functionCall" in part), made[-1])
+            carrier["thoughtSignature"] = self.sign(_signed_content(carrier))
         content = {"role": "model", "parts": made} if made else {"role": "model"}
         reason = _STOPS.get(finish, "STOP")
         return {

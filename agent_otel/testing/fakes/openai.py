@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
-
 from agent_otel.core.codec import Json
 from agent_otel.testing.fakes import wire
-from agent_otel.testing.fakes.prompt import Level
 from agent_otel.testing.fakes.wire import Refusal, require
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -19,21 +16,18 @@ class OpenAIExchange(wire.Exchange):
     def reasons(self, effort: str | None) -> bool:
         return self.traits.reasons if effort is None else effort != "none"
 
-    def check_temperature_range(self) -> None:
-        given = self.body.get("temperature") or 0
-        for legal, side, limit, expected in (
-            (given >= 0, "below", "min", ">= 0"),
-            (given <= 2, "above", "max", "<= 2"),
-        ):
-            require(
-                legal,
+    def check_settings(self) -> None:
+        temperature = self.body.get("temperature") or 0
+        if not 0 <= temperature <= 2:
+            side, limit, expected = (
+                ("below", "min", ">= 0") if temperature < 0 else ("above", "max", "<= 2")
+            )
+            raise Refusal(
                 f"Invalid 'temperature': decimal {side} {limit}imum value. Expected a value "
-                f"{expected}, but got {given} instead.",
+                f"{expected}, but got {temperature} instead.",
                 code=f"decimal_{side}_{limit}_value",
                 param="temperature",
             )
-
-    def check_cache_fields(self) -> None:
         key = self.body.get("prompt_cache_key") or ""
         require(
             len(key) <= 64,
@@ -62,13 +56,11 @@ class OpenAIExchange(wire.Exchange):
             code="invalid_image_format",
         )
 
-    def with_breakpoint(self, level: Level) -> Level:
-        """Newer models store the whole prompt, unless told to keep to the request's own marks."""
+    @property
+    def stores_whole_prompt(self) -> bool:
+        """Newer models do, unless they are told to keep to the request's own marks."""
         explicit = self.body.get("prompt_cache_options", {}).get("mode") == "explicit"
-        if self.traits.cache != "breakpoints" or explicit:
-            return level
-        *before, last = level.blocks
-        return attrs.evolve(level, blocks=[*before, attrs.evolve(last, marked=True)])
+        return self.traits.cache == "breakpoints" and not explicit
 
     def error(self, refusal: Refusal) -> Json:
         kind = "invalid_request_error" if refusal.status < 500 else "server_error"

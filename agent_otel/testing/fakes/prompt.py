@@ -16,7 +16,9 @@ from agent_otel.testing.script import tokens
 _MARKS = ("cache_control", "prompt_cache_breakpoint")
 _IMAGE_TOKENS = 1500
 _LOOK_BACK = 20
+"""How many blocks before a mark are searched for a stored prefix."""
 _PREFIX_STEP = 128
+"""A cache that needs no marks reports its reads in whole steps of tokens."""
 
 
 @attrs.frozen
@@ -57,6 +59,10 @@ def unmarked(value: Any) -> Any:
 def block(content: Any, joins_previous: bool = False) -> Block:
     plain = unmarked(content)
     return Block(plain, plain != content, joins_previous)
+
+
+def mark_last(blocks: list[Block]) -> None:
+    blocks[-1] = attrs.evolve(blocks[-1], marked=True)
 
 
 def prefixes(levels: Iterable[Level], images: Callable[[Any], list[str]]) -> list[Prefix]:

@@ -94,9 +94,9 @@ class FakeProvider:
             url = model_class.default_url or "http://fake.invalid"
             wiring |= {"base_url": url, "http_client": self.http_client}
         model = model_class(name or kind.default_model, **wiring | options)
-        if self._url is not None:  # No proxy could reach this port. The choice is made once.
-            with switches.variable("no_proxy", "*"):
-                _ = model.endpoint
+        if self._url is not None:
+            with _no_proxy():  # None could reach this port.
+                _ = model.endpoint  # A model chooses its proxy once, here.
         return model
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class FakeProvider:
         except wire.Refusal as refusal:
             self.refusals.append(refusal.message)
             if refusal.in_stream and exchange.streams:
-                return _respond(exchange, Reply(), _counts(Usage()), refusal)
+                return _respond(exchange, Reply(), Usage(), refusal)
             return _failure(exchange, refusal)
         reply = await self._script.play(exchange.body, exchange.hosts_search)
         error = reply.error
@@ -131,15 +131,15 @@ class FakeProvider:
             return _failure(exchange, exchange.overflow(max(prompt[-1].tokens, window + 1), window))
         if isinstance(error, ProviderError) and error.status is None:
             error = httpx.ReadError(error.args[0])
-        inside = bool(reply.parts) or getattr(error, "status", None) == 200
-        if error is not None and not (inside and exchange.streams):
+        has_begun = bool(reply.parts) or getattr(error, "status", None) == 200
+        if error is not None and not (has_begun and exchange.streams):
             if isinstance(error, ProviderError):
                 return _scripted_failure(exchange, error)
             raise error
         read, written = self._cache.use(prompt, exchange.traits) if self._cache else (0, 0)
         usage = reply.usage or Usage(prompt[-1].tokens, tokens(size(reply.parts)), read, written)
         cut = _refusal(error) if isinstance(error, ProviderError) else error
-        return _respond(exchange, reply, _counts(usage), cut)
+        return _respond(exchange, reply, usage, cut)
 
     def _admit(self, exchange: wire.Exchange, content: bytes) -> list[Prefix]:
         """Read and check a request, and give each prefix of its prompt."""
@@ -157,15 +157,25 @@ class FakeProvider:
         return prompt
 
 
-def _counts(usage: Usage) -> wire.Counts:
-    return wire.Counts(*[count or 0 for count in attrs.astuple(usage)])
+@contextlib.contextmanager
+def _no_proxy() -> Iterator[None]:
+    """`mock.patch.dict` would empty the whole environment for an instant, in all threads."""
+    previous, os.environ["no_proxy"] = os.environ.get("no_proxy"), "*"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ["no_proxy"]
+        else:
+            os.environ["no_proxy"] = previous
 
 
 def _respond(
-    exchange: wire.Exchange, reply: Reply, counts: wire.Counts, cut: BaseException | None
+    exchange: wire.Exchange, reply: Reply, usage: Usage, cut: BaseException | None
 ) -> httpx.Response:
     """`cut` ends a stream early: a refusal as an event, and any other error by being raised."""
-    answer = exchange.answer([_piece(part) for part in reply.parts], reply.finish, counts)
+    parts = [_piece(part) for part in reply.parts]
+    answer = exchange.answer(parts, reply.finish, wire.Counts.of(usage))
     if not exchange.streams:
         return _response(exchange, 200, [wire.dumps(answer).encode()])
     events = list(exchange.events(answer))

@@ -40,7 +40,7 @@ class Responses(openai.OpenAIExchange):
     route = "/responses"
 
     def _tools(self, kind: str) -> list[Json]:
-        return [tool for tool in self.body.get("tools", ()) if tool["type"] == kind]
+        return [tool for tool in self.tools if tool["type"] == kind]
 
     def _namespaces(self) -> dict[str, str]:
         """What each function's calls carry as their `namespace`, if they carry one."""
@@ -67,7 +67,8 @@ class Responses(openai.OpenAIExchange):
     def check(self) -> None:
         self._check_tools()
         if self.traits.maker == "openai":
-            self._check_settings()
+            self.check_settings()
+            self._check_effort()
             self._check_schemas()
             self._check_attachments()
         given = self.body["input"]
@@ -86,9 +87,7 @@ class Responses(openai.OpenAIExchange):
                 require(before.get("type") == "reasoning", "An item came without its reasoning.")
         self._check_pairs(items)
 
-    def _check_settings(self) -> None:
-        self.check_temperature_range()
-        self.check_cache_fields()
+    def _check_effort(self) -> None:
         effort, legal = self.effort, self.traits.efforts
         if effort is not None and legal is not None:
             require(
@@ -111,7 +110,7 @@ class Responses(openai.OpenAIExchange):
         )
 
     def _check_schemas(self) -> None:
-        for at, tool in enumerate(self.body.get("tools", ())):
+        for at, tool in enumerate(self.tools):
             for function in tool.get("tools", [tool]):
                 if function["type"] == "function":
                     schemas.check_openai_function(function, f"tools[{at}].parameters")
@@ -134,11 +133,11 @@ class Responses(openai.OpenAIExchange):
 
     def _check_tools(self) -> None:
         names = [tool["name"] for tool in self._tools("function")]
-        wire.check_names(names, r"[A-Za-z0-9_-]{1,64}", "tool name")
         groups = self._tools("namespace")
+        wire.check_tool_names(names)
         for named in (groups, *(group["tools"] for group in groups)):
-            wire.check_names([t["name"] for t in named], r"[A-Za-z0-9_-]{1,64}", "tool name")
-        defers = any(item.get("defer_loading") for item in wire.walk(self.body.get("tools")))
+            wire.check_tool_names([tool["name"] for tool in named])
+        defers = any(item.get("defer_loading") for item in wire.walk(self.tools))
         searches = self._tools("tool_search")
         require(
             self.traits.tool_search or not searches,
@@ -150,7 +149,7 @@ class Responses(openai.OpenAIExchange):
         choice = self.body.get("tool_choice", "auto")
         if isinstance(choice, str):
             require(choice in ("auto", "none", "required"), "Unknown tool_choice.")
-            require(choice != "required" or self.body.get("tools"), "tool_choice needs tools.")
+            require(choice != "required" or self.tools, "tool_choice needs tools.")
         elif choice["type"] == "function":
             require(choice["name"] in names, "tool_choice names an absent tool.")
 
@@ -203,15 +202,14 @@ class Responses(openai.OpenAIExchange):
     def prompt(self) -> list[prompt.Level]:
         body = self.body
         given = [body["input"]] if isinstance(body["input"], str) else body["input"]
-        tools = [prompt.Block(_shown(tool)) for tool in body.get("tools", ())]
+        tools = [prompt.Block(_shown(tool)) for tool in self.tools]
         told = [prompt.Block(body["instructions"])] if body.get("instructions") else []
-        items = self.with_breakpoint(prompt.Level([prompt.block(item) for item in given]))
-        rest = [prompt.Level(told), items]
+        items = [prompt.block(item) for item in given]
+        if self.stores_whole_prompt:
+            prompt.mark_last(items)
+        rest = [*items, *told] if self.traits.instructions_last else [*told, *items]
         settings = [body.get("prompt_cache_key"), body.get("text"), self.effort]
-        return [
-            prompt.Level(tools, settings),
-            *(rest[::-1] if self.traits.instructions_last else rest),
-        ]
+        return [prompt.Level(tools, settings), prompt.Level(rest)]
 
     def overflow(self, tokens: int, window: int) -> Refusal:
         return Refusal(
@@ -232,6 +230,7 @@ class Responses(openai.OpenAIExchange):
                 output.append({"id": item_id, "encrypted_content": self.sign(item_id), **item})
             else:
                 output.append({"id": item_id, "status": "completed", **item})
+        cut_by = _INCOMPLETE.get(finish)
         return {
             "id": wire.new_id("resp_"),
             "object": "response",
@@ -240,10 +239,8 @@ class Responses(openai.OpenAIExchange):
             "tool_choice": "auto",
             "tools": [],
             "model": self.model,
-            "status": "incomplete" if finish in _INCOMPLETE else "completed",
-            "incomplete_details": {"reason": _INCOMPLETE[finish]}
-            if finish in _INCOMPLETE
-            else None,
+            "status": "incomplete" if cut_by else "completed",
+            "incomplete_details": {"reason": cut_by} if cut_by else None,
             "error": None,
             "output": output,
             "usage": {

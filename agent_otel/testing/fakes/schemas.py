@@ -71,14 +71,14 @@ def _misfits(schema: Json) -> Iterator[str]:
 
 
 def check_openai_function(function: Json, param: str) -> None:
-    if schema := function.get("parameters"):
-        for fault in _openai_faults(schema, bool(function.get("strict"))):
-            message = f"Invalid schema for function {function['name']!r}: {fault}."
-            raise Refusal(message, code="invalid_function_parameters", param=param)
+    schema = function.get("parameters")
+    if schema and (fault := next(_openai_faults(schema, bool(function.get("strict"))), None)):
+        message = f"Invalid schema for function {function['name']!r}: {fault}."
+        raise Refusal(message, code="invalid_function_parameters", param=param)
 
 
 def check_openai_output(output: Json, param: str) -> None:
-    for fault in _openai_faults(output["schema"], bool(output.get("strict"))):
+    if fault := next(_openai_faults(output["schema"], bool(output.get("strict"))), None):
         message = f"Invalid schema for response_format {output['name']!r}: {fault}."
         raise Refusal(message, code="invalid_json_schema", param=param)
 
@@ -147,7 +147,7 @@ def check_claude_grammar(schemas: Sequence[Json], counts_properties: bool) -> No
     """The strict schemas of one request, which Claude compiles together."""
     optional = unions = 0
     for root in schemas:
-        for fault in _grammar_faults(root):
+        if fault := next(_grammar_faults(root), None):
             raise Refusal(f"output_config.format.schema: {fault}")
         # What stands behind a `$ref` is not counted.
         for node in nodes({k: v for k, v in root.items() if k not in _DEFINITIONS}):

@@ -15,6 +15,7 @@ import attrs
 
 from agent_otel.core.codec import Json
 from agent_otel.core.messages import Reasoning, Text, ToolCall
+from agent_otel.core.usage import Usage
 from agent_otel.testing.fakes import models
 from agent_otel.testing.fakes.prompt import Level
 from agent_otel.testing.script import ScriptError, Search
@@ -48,6 +49,16 @@ class Counts:
     written: int
     reasoning: int
 
+    @classmethod
+    def of(cls, usage: Usage) -> Counts:
+        return cls(
+            input=usage.input_tokens or 0,
+            output=usage.output_tokens or 0,
+            read=usage.cache_read_tokens or 0,
+            written=usage.cache_write_tokens or 0,
+            reasoning=usage.reasoning_tokens or 0,
+        )
+
     @property
     def uncached(self) -> int:
         return self.input - self.read - self.written
@@ -58,10 +69,12 @@ class Exchange(abc.ABC):
     path: str
     headers: Mapping[str, str]
     body: Json
-    check_signatures: bool = True
-    serves: str | None = None
+    check_signatures: bool
+    serves: str | None
+    """The model that is really behind the name in the request."""
 
     model_class: ClassVar[str]
+    """The name of this format's class in `agent_otel.providers`."""
     default_model: ClassVar[str]
     route: ClassVar[str]
     """A pattern for the end of the path."""
@@ -81,6 +94,10 @@ class Exchange(abc.ABC):
     @property
     def streams(self) -> bool:
         return bool(self.body.get("stream"))
+
+    @property
+    def tools(self) -> list[Json]:
+        return self.body.get("tools") or []
 
     @property
     def hosts_search(self) -> bool:
@@ -155,6 +172,11 @@ def check_names(names: Sequence[str], pattern: str, what: str) -> None:
     require(len(set(names)) == len(names), f"Each {what} must be unique.")
 
 
+def check_tool_names(names: Sequence[str]) -> None:
+    """By the rule of OpenAI and Bedrock."""
+    check_names(names, r"[A-Za-z0-9_-]{1,64}", "tool name")
+
+
 def check_pairs(turns: Iterable[tuple[list[str], list[str]]]) -> None:
     """Given each turn's calls and results: a turn answers just the calls of the one before."""
     waiting: list[str] = []
@@ -164,6 +186,12 @@ def check_pairs(turns: Iterable[tuple[list[str], list[str]]]) -> None:
             waiting.remove(result)
         require(not waiting, f"The calls {waiting} have no results just after them.")
         waiting = list(calls)
+
+
+def blocks(content: str | list[Json] | None) -> list[Json]:
+    """A message's content, where a string is short for one block of text."""
+    content = content or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def walk(value: Any) -> Iterator[Json]:

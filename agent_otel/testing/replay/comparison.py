@@ -50,9 +50,8 @@ def compare(recording: Recording, turn: Turn, request: ModelRequest, run: Run | 
     if turn.sent is not None:
         view = _uncompacted(request, run, recording.compactions_seen)
         # A span holds only what is new, unless the history was rewritten.
-        skip = (
-            len(recording.seen) if (turn.compaction or turn.span).number(names.INPUT_OFFSET) else 0
-        )
+        has_only_new = (turn.compaction or turn.span).number(names.INPUT_OFFSET)
+        skip = len(recording.seen) if has_only_new else 0
         if view[:skip] != recording.seen[:skip]:
             raise departure(place, "earlier messages were rewritten.")
         if how := _difference(turn.sent, view[skip:], run):
