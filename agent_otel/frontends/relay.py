@@ -16,7 +16,7 @@ from agent_otel.core.errors import ToolError, ToolTimeout
 from agent_otel.core.messages import SEARCH_TOOL, ToolCall, ToolResult
 from agent_otel.core.results import StopReason
 from agent_otel.frontends.request import ChatRequest
-from agent_otel.frontends.view import Call, Show, as_data, covers, distinct_id
+from agent_otel.frontends.view import FAILED, Call, Show, as_data, covers, distinct_id
 from agent_otel.frontends.writer import Ending, Writer
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
 from agent_otel.runtime.toolbox import Delegate
@@ -47,15 +47,16 @@ class Relay:
         self._draft: _Draft | None = None
         self._in_step = False
         self._taken = set(request.screen.call_ids)
+        # Calls that the client has, and that have not started:
         self._from_before = [attrs.evolve(call) for call in request.screen.open_calls]
         self._unstarted: list[Call] = []
         # By a run's invocation id:
-        self._speakers: set[str] = set()
+        self._speakers: set[str] = set()  # The run itself, and its handoffs.
         self._approved: dict[str, set[str | None]] = collections.defaultdict(set)
-        self._works_for: dict[str, str | None] = {}
+        self._works_for: dict[str, str | None] = {}  # The tool that started it.
         # By a tool's invocation id:
         self._running: dict[str, Call] = {}
-        self._reports_to: dict[str | None, Call | None] = {}
+        self._reports_to: dict[str | None, Call | None] = {}  # The call that shows its progress.
         self._handoffs: set[str] = set()
         self._paused: set[str | None] = set()
 
@@ -119,7 +120,7 @@ class Relay:
         if not waiting:
             for call in (*self._unstarted, *self._running.values()):
                 why = NOT_RUN if call in self._unstarted else UNKNOWN
-                call.finish(ToolResult(call.id, call.name, why, is_error=True), self._show)
+                call.finish(ToolResult(call.id, call.name, why, is_error=True), self._show, why)
                 self._writer.outcome(call)
         self._writer.end(ending, waiting)
 
@@ -217,10 +218,10 @@ class Relay:
             return
         call = self._running.pop(tool_id)
         if isinstance(event, events.ToolInvoked):
-            result = result_of(ToolCall(call.id, call.name), event.result)
+            call.finish(result_of(ToolCall(call.id, call.name), event.result), self._show)
         else:
             result = ToolResult(call.id, call.name, _as_told(event.exception), is_error=True)
-        call.finish(result, self._show)
+            call.finish(result, self._show, UNKNOWN if _may_have_acted(event) else FAILED)
         self._writer.outcome(call)
 
 
@@ -230,10 +231,19 @@ def _delegate(
     return Delegate.of(event.tool) if isinstance(event.tool, Tool) else None
 
 
+def _was_cut_off(error: BaseException) -> bool:
+    return isinstance(error, ToolTimeout) or not isinstance(error, Exception)
+
+
+def _may_have_acted(event: events.ToolFailed) -> bool:
+    """Then a person must not be told that it failed. A sub-agent may fail after its tools ran."""
+    if isinstance(event.exception, ToolError):
+        return event.exception.outcome_unknown
+    return _was_cut_off(event.exception) or _delegate(event) is not None
+
+
 def _as_told(error: BaseException) -> str:
     """In the words that a history has, which leave another exception's message out."""
-    if isinstance(error, ToolTimeout) or not isinstance(error, Exception):  # It was cut off.
-        return UNKNOWN
-    return (
-        str(error) if isinstance(error, ToolError) else f"The tool raised {type(error).__name__}."
-    )
+    if isinstance(error, ToolError):
+        return str(error)
+    return UNKNOWN if _was_cut_off(error) else f"The tool raised {type(error).__name__}."

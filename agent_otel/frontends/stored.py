@@ -8,21 +8,11 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from agent_otel.core import codec
-from agent_otel.core.messages import (
-    SEARCH_TOOL,
-    ApprovalDecision,
-    ApprovalRequest,
-    Attachment,
-    Message,
-    Part,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
-from agent_otel.core.records import RunStarted
-from agent_otel.frontends.view import STORED, Call, Show, covers, distinct_id, run_metadata
-from agent_otel.runtime.state import pending_approvals
+from agent_otel.core.messages import SEARCH_TOOL, Attachment, Message, Part, Reasoning, Record, Text
+from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, RunStarted
+from agent_otel.frontends.view import FAILED, STORED, Call, Show, covers, distinct_id, run_metadata
+from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
+from agent_otel.runtime.state import CallState, State
 
 
 @attrs.frozen
@@ -64,62 +54,71 @@ def conversation(messages: Sequence[Message], show: Show) -> list[Question | Ans
     """The calls that wait for approval, sub-agents' too, come last, in a step of their own."""
     seen: list[Question | Answer] = []
     metadata: codec.Json = {}
-    taken: set[str] = set()
-    latest: dict[str, _StoredCall] = {}
+    state = State()
+    made: list[_MadeCall] = []
+    latest: list[_MadeCall] = []
     for position, message in enumerate(messages):
+        state.apply(message)
         message_id = f"{STORED}{position}"
         if message.role == "user":
             seen.append(Question(message_id, _asked(message.parts)))
         elif message.role == "assistant":
-            latest = {
-                made.id: _StoredCall(made, distinct_id(made.id, taken), show)
-                for made in message.tool_calls
-                if made.name != SEARCH_TOOL
-            }
             thoughts = [p.text for p in message.parts if type(p) is Reasoning and show.reasoning]
-            calls = [each.call for each in latest.values()]
-            seen.append(Answer(message_id, metadata, "".join(thoughts), message.text, calls))
-        for part in message.parts:
-            if isinstance(part, _AboutCall) and part.call_id in latest:
-                latest[part.call_id].note(part)
+            seen.append(answer := Answer(message_id, metadata, "".join(thoughts), message.text))
+            latest = [_MadeCall(answer, each) for each in state.calls.values()]
+            made += latest
         for record in message.records:
+            state.apply(record)
             if type(record) is RunStarted:
                 metadata = run_metadata(record.origin)
+            for each in latest:
+                each.note(record)
 
-    if pending := pending_approvals(messages):
-        last = next(each for each in reversed(seen) if isinstance(each, Answer))
-        last.calls[:] = [call for call in last.calls if call.state != "waiting"]
-        waiting = [
-            Call(distinct_id(c.id, taken), c.name, c.arguments, "waiting", approval_id=c.id)
-            for c in pending
-        ]
-        seen.append(Answer(f"{STORED}{len(messages)}", metadata, calls=waiting))
+    taken: set[str] = set()
+    for each in made:
+        if each.state.call.name != SEARCH_TOOL and not each.is_waiting:
+            each.answer.calls.append(each.shown(taken, show))
+    waiting = [
+        Call(distinct_id(call.id, taken), call.name, call.arguments, "waiting", approval_id=call.id)
+        for call in state.pending()
+    ]
+    seen.append(Answer(f"{STORED}{len(messages)}", metadata, calls=waiting))
     return [e for e in seen if isinstance(e, Question) or e.reasoning or e.text or e.calls]
 
 
-_AboutCall = ApprovalRequest | ApprovalDecision | ToolResult
+@attrs.define
+class _MadeCall:
+    answer: Answer
+    state: CallState
+    in_doubt: bool = False
+    """It may have acted, though its result is an error."""
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.state.request and not (self.state.decision or self.state.result))
 
-class _StoredCall:
-    def __init__(self, made: ToolCall, shown_id: str, show: Show) -> None:
-        self._made = made
-        self._show = show
-        self.call = Call(shown_id, made.name)
-        if covers(show.arguments, made.name):
-            self.call.arguments = made.arguments
+    def note(self, record: Record) -> None:
+        # A history does not keep which of an answer's calls were given up, so all are in doubt.
+        if type(record) is CallsGivenUp or (
+            type(record) is OutcomeUnknown and record.key == self.state.key
+        ):
+            self.in_doubt = True
 
-    def note(self, part: _AboutCall) -> None:
-        call = self.call
-        match part:
-            case ApprovalRequest():
-                call.state, call.approval_id = "waiting", part.call_id
-                call.arguments = self._made.arguments
-            case ApprovalDecision(approved=True) if call.approval_id:
-                call.state = "running"
-            case ApprovalDecision() if call.approval_id:
-                call.deny()
-            case ToolResult() if call.state != "denied":
-                call.finish(part, self._show)
+    def shown(self, taken: set[str], show: Show) -> Call:
+        state, made = self.state, self.state.call
+        call = Call(distinct_id(made.id, taken), made.name)
+        if state.request:
+            call.approval_id = made.id
+        if state.request or covers(show.arguments, made.name):
+            call.arguments = made.arguments
+        if state.decision and not state.decision.approved:
+            call.deny()
+        elif result := state.result:
+            # A history from 0.1.0 has no records, and says it only in words.
+            unknown = self.in_doubt or state.suspended or result.content == UNKNOWN
+            in_brief = UNKNOWN if unknown else FAILED
+            call.finish(result, show, in_brief if state.started else NOT_RUN)
+        return call
 
 
 def _asked(parts: Iterable[Part]) -> list[str | File]:

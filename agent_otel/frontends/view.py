@@ -11,11 +11,11 @@ import attrs
 from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import ToolResult
-from agent_otel.runtime.outcomes import MAY_HAVE_ACTED, NO_ANSWER, NOT_RUN, UNKNOWN
 from agent_otel.runtime.run import trace_id_of
 
 STORED = "stored-"
 """How the ids of a history's messages begin."""
+FAILED = "The tool failed."
 
 
 def _which_tools(given: bool | Collection[str]) -> bool | frozenset[str]:
@@ -57,10 +57,11 @@ class Call:
     output: str = ""
     approval_id: str | None = None
 
-    def finish(self, result: ToolResult, show: Show) -> None:
+    def finish(self, result: ToolResult, show: Show, in_brief: str = FAILED) -> None:
+        """`in_brief` is all that is said of an error, unless the client may see its text."""
         if result.is_error:
             self.state = "failed"
-            self.output = result.content if show.errors else _in_our_words(result.content)
+            self.output = result.content if show.errors else in_brief
         else:
             self.state = "done"
             self.output = result.content if covers(show.results, self.name) else ""
@@ -69,6 +70,7 @@ class Call:
         self.state, self.output = "denied", "This call was denied."
 
     def stands_for(self, call_id: str, name: str) -> bool:
+        """Whether this is the run's call, with or without the number that `distinct_id` adds."""
         return self.name == name and call_id in (self.id, self.id.rpartition("~")[0])
 
 
@@ -92,10 +94,3 @@ def as_data(text: str) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return codec.decode(codec.encode(codec.decode(text)))  # This leaves no NaN.
     return text
-
-
-def _in_our_words(error: str) -> str:
-    """A person must not be told that a call failed when it may have acted."""
-    if error.startswith((UNKNOWN, NO_ANSWER)) or MAY_HAVE_ACTED in error:
-        return UNKNOWN
-    return NOT_RUN if error.startswith(NOT_RUN) else "The tool failed."

@@ -58,6 +58,48 @@ async def test_by_default_a_client_gets_names_and_states_and_nothing_behind_them
     assert "KeyError" in caplog.text and "in crash" in caplog.text
 
 
+class Lost(ToolError):
+    outcome_unknown = True
+
+
+def lose() -> str:
+    raise Lost("canary-error")
+
+
+@tool(timeout=0.01)
+async def hang() -> str:
+    await asyncio.Event().wait()
+
+
+def mimic() -> str:
+    raise ToolError("This call was not run. It may have taken effect.")
+
+
+UNKNOWN = "Whether it took effect is unknown."
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("lose", UNKNOWN), ("hang", UNKNOWN), ("clerk", UNKNOWN), ("mimic", "The tool failed.")],
+)
+async def test_a_call_that_may_have_acted_is_not_said_to_have_failed(frontend, name, said):
+    inner = ScriptedModel([call("find", query="x"), ProviderError(status=400)])
+    clerk = Agent(inner, name="clerk", tools=[find]).as_tool()
+    made = call(name, prompt="Go") if name == "clerk" else call(name)
+    chat = Chat(frontend, made, "Sorry.", "Hello.", tools=[lose, hang, mimic, clerk])
+    seen = [await chat.sent(), await chat.reloaded()]
+    await chat.sent(asking(frontend, message_id="u2"))
+    assert all(said in each for each in (*seen, await chat.reloaded()))
+
+
+async def test_a_call_that_never_started_is_said_not_to_have_run(frontend):
+    tools = [tool(crash, sequential=True), find]
+    chat = Chat(frontend, [call("crash"), call("find", query="x")], tools=tools)
+    await chat.sent()
+    seen = await chat.reloaded()
+    assert seen.index("The tool failed.") < seen.index("This call was not run.")
+
+
 async def test_show_opens_what_it_names_and_no_more(frontend):
     calls = [reasoning("canary-thought"), call("find", query="canary-argument"), call("refuse")]
     chat = Chat(frontend, calls, ProviderError("Bad key", status=401), tools=[find, refuse])
