@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (AgentError, OSError) as error:
-        print("agent-otel:", terminal.safe(" ".join(str(error).split())), file=sys.stderr)
+        terminal.warn(" ".join(str(error).split()))
         return 1
 
 

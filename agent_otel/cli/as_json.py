@@ -48,8 +48,7 @@ def run(run: Run) -> Json:
         ],
         "scores": [
             {"name": s.name, "value": s.value, "label": s.label, "explanation": s.explanation}
-            for each in run.family
-            for s in each.scores
+            for s in run.scores
         ],
     }
 

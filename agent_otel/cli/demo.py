@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -82,9 +81,10 @@ def run(model: str | None, content: bool) -> Outcome:
     provider.add_span_processor(SimpleSpanProcessor(spans))
     answer = failure = None
     has_price("openai", "gpt-5.4", None)  # Loads the price list, which would fill the waterfall.
-    with _scripted() if model is None else contextlib.nullcontext(([model], model)) as models:
+    models = _scripted() if model is None else contextlib.nullcontext(([model], model))
+    with models as (chain, auditors_model):
         try:
-            agent = support_agent(models[0], models[1], provider)
+            agent = support_agent(chain, auditors_model, provider)
             answer = agent.run_sync(PROMPT, capture_content=content or None).text
         except ConfigurationError:
             raise
@@ -117,7 +117,7 @@ def report(outcome: Outcome) -> None:
         print(f"Exported trace {outcome.traces[0].id} over OTLP.")
     else:
         problem = f"The export failed, or took over {EXPORT_SECONDS} s"
-        print(f"agent-otel: {problem}. Run `agent-otel doctor` to see why.", file=sys.stderr)
+        terminal.warn(f"{problem}. Run `agent-otel doctor` to see why.")
 
 
 def _tracer_provider(exporting: bool) -> TracerProvider:

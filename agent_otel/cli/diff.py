@@ -16,6 +16,7 @@ from agent_otel.traces import diff, units
 from agent_otel.traces.runs import Run
 
 _LINE = 160
+_TITLES = {"seconds": "time", "cost_usd": "cost"}
 _VERDICTS = {"noise": "within noise", "unknown": "?"}
 
 
@@ -53,12 +54,7 @@ def _print_runs(a: Run, b: Run, difference: diff.RunDiff) -> None:
         _print_lines(f"{mark}{move or '(nothing more)'}" for mark, move in sides)
     else:
         print("\nThey make the same moves.")
-    sections = {
-        "Instructions": difference.instructions,
-        "Tools on offer": difference.tools,
-        "Calls": difference.calls,
-    }
-    for title, lines in sections.items():
+    for title, lines in difference.sections.items():
         state = "not captured in both" if lines is None else "" if lines else "the same"
         print(f"\n{title}: {state}".rstrip())
         _print_lines(lines or ())
@@ -110,11 +106,8 @@ def _print_sets(changes: list[diff.Change]) -> None:
 
 
 def figure_title(name: str) -> str:
-    return (
-        name
-        if " " in name
-        else {"seconds": "time", "cost_usd": "cost"}.get(name, name.replace("_", " "))
-    )
+    """A tool's or a score's figure has a space in its name, and the user's own spelling."""
+    return name if " " in name else _TITLES.get(name, name.replace("_", " "))
 
 
 def figure_text(name: str, figure: float | None) -> str:

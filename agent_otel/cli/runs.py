@@ -69,7 +69,7 @@ def _lines_by_start(runs: Iterable[Run]) -> list[tuple[int, list[str]]]:
 def _line(run: Run) -> list[str]:
     totals = run.totals
     return [
-        summary.moment(run.start),
+        units.moment(run.start),
         run.trace_id,
         run.label,
         run.status,
@@ -82,12 +82,8 @@ def _line(run: Run) -> list[str]:
 
 
 def _usage(totals: Totals) -> list[str]:
-    return [
-        units.sum_of(totals.input_tokens, units.tokens),
-        units.sum_of(totals.output_tokens, units.tokens),
-        units.percent(totals.cache_share),
-        units.sum_of(totals.cost_usd, units.dollars),
-    ]
+    used = units.sums(totals)
+    return [used.tokens_in, used.tokens_out, units.percent(totals.cache_share), used.cost]
 
 
 def _print_groups(

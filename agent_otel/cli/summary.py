@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
 from agent_otel.telemetry import attributes as names
 from agent_otel.traces import conventions, units
 from agent_otel.traces.assemble import read_runs
-from agent_otel.traces.calls import ModelCall
+from agent_otel.traces.groups import Group, group_by
 from agent_otel.traces.runs import Run
-from agent_otel.traces.totals import Totals
 from agent_otel.traces.tree import Span, Trace, covered
 
 LEGEND = "An agent's row leaves out its sub-agents. ? is unknown; + means that a part is unknown."
 
 Table = list[list[str]]
 """Rows of cells, the heading first."""
-
-
-def moment(nanoseconds: int) -> str:
-    return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S}"
-
-
-def headline(trace: Trace) -> str:
-    return f"Trace {trace.id}, {moment(trace.start)} UTC"
 
 
 @attrs.define
@@ -53,7 +43,7 @@ def rows(trace: Trace) -> list[Row]:
     calls = {call.span: call for run in runs for call in run.own_model_calls}
     failed_over = {call.span for run in runs for call in run.failovers}
     notes = {span: "the same call" for call in calls.values() for span in call.spans[1:]}
-    notes |= {score.span: score.verdict for run in runs for score in run.scores}
+    notes |= {score.span: score.verdict for run in runs for score in run.own_scores}
     whole = trace.end - trace.start or 1
     result = []
     for span in trace.spans:
@@ -63,9 +53,9 @@ def rows(trace: Trace) -> list[Row]:
             conventions.kind(span),
             span.name or "(no name)",
             left,
-            min((span.end - span.start) / whole, 1 - left),
-            units.duration(span.end - span.start),
-            (span.text(names.ERROR_TYPE) or "error") if span.failed else "",
+            min(span.length / whole, 1 - left),
+            units.duration(span.length),
+            span.error,
             span in failed_over,
             "; ".join(filter(None, [*_notes(span), notes.get(span)])),
         )
@@ -97,56 +87,33 @@ def _notes(span: Span) -> Iterable[str]:
         yield f"from {units.tokens(before)} tokens to {units.tokens(after)}"
 
 
-@attrs.define
-class Total:
-    """The sums of one table row."""
-
-    calls: int = 0
-    errors: int = 0
-    time: int = 0
-    used: Totals = attrs.Factory(Totals)
-
-    def add(self, failed: bool, time: int, model_calls: Iterable[ModelCall]) -> None:
-        self.calls += 1
-        self.errors += failed
-        self.time += time
-        self.used.add(model_calls)
-
-    def usage_cells(self) -> list[str]:
-        """Tokens in, tokens out and cost."""
-        return [
-            units.sum_of(self.used.input_tokens, units.tokens),
-            units.sum_of(self.used.output_tokens, units.tokens),
-            units.sum_of(self.used.cost_usd, units.dollars),
-        ]
-
-
-def totals(runs: Iterable[Run]) -> tuple[Total, list[Table]]:
-    """The sum of all model calls, and tables by agent, model and tool."""
-    everything = Total()
-    agents, models, tools = (defaultdict[str, Total](Total) for _ in range(3))
+def tables(runs: Sequence[Run]) -> list[Table]:
+    """What the runs used, by agent, model and tool."""
+    agents = defaultdict[str | None, Group](Group)
     for top in runs:
-        everything.used.add(top.model_calls, top.is_complete)
+        complete = top.is_complete
         for run in top.family:
-            agents[run.label].add(run.status == "error", _own_time(run), run.own_model_calls)
-        for call in top.model_calls:
-            models[call.label or "(no name)"].add(call.span.failed, call.span.length, [call])
-        made_by = top.model_calls_by_tool()
-        for tool in top.tool_calls:
-            if tool.name:
-                tools[tool.name].add(tool.failed, tool.length, made_by.get(tool.span, ()))
-    groups = {"agent": agents, "model": models, "tool": tools}
-    return everything, [_table(name, group) for name, group in groups.items() if group]
-
-
-def _own_time(run: Run) -> int:
-    below = [(span.start, span.end) for sub_run in run.sub_runs for span in sub_run.attempts]
-    return sum(span.length - covered(span, below) for span in run.attempts)
-
-
-def _table(name: str, group: dict[str, Total]) -> Table:
-    calls, time = ("Runs", "Own time") if name == "agent" else ("Calls", "Time")
-    return [[name.title(), calls, "Errors", time, "Tokens in", "Tokens out", "Cost"]] + [
-        [label, f"{t.calls:,}", f"{t.errors:,}", units.duration(t.time), *t.usage_cells()]
-        for label, t in sorted(group.items(), key=lambda item: -item[1].time)
+            failed = run.status == "error"
+            agents[run.label].add(failed, _own_seconds(run), run.own_model_calls, complete)
+    tools = group_by(runs, "tool")
+    tools.pop(None, None)
+    found = [
+        _table(["Agent", "Runs", "Errors", "Own time"], agents),
+        _table(["Model", "Calls", "Errors", "Time"], group_by(runs, "model")),
+        _table(["Tool", "Calls", "Errors", "Time"], tools),
     ]
+    return [table for table in found if table[1:]]
+
+
+def _own_seconds(run: Run) -> float:
+    below = [(span.start, span.end) for sub_run in run.sub_runs for span in sub_run.attempts]
+    return sum(span.length - covered(span, below) for span in run.attempts) / 1e9
+
+
+def _table(headings: list[str], groups: Mapping[str | None, Group]) -> Table:
+    table = [[*headings, "Tokens in", "Tokens out", "Cost"]]
+    for name, group in sorted(groups.items(), key=lambda item: -sum(item[1].seconds)):
+        counts = [f"{group.count:,}", f"{group.errors:,}"]
+        time = units.duration(sum(group.seconds) * 1e9)
+        table.append([name or "(no name)", *counts, time, *units.sums(group.totals)])
+    return table

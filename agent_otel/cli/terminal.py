@@ -8,18 +8,30 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from agent_otel.cli import summary
 from agent_otel.traces import units
 from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.findings import findings_of
 from agent_otel.traces.runs import Run
+from agent_otel.traces.totals import Totals
 from agent_otel.traces.tree import Trace
 
 _MAX_INDENT = 10
 _MAX_NAME = 80
 _MAX_NOTE = 200
 _MAX_MESSAGE = 1000
+_DRAWING = "├└│─█·"
+
+
+class _Glyphs(NamedTuple):
+    tee: str
+    corner: str
+    upright: str
+    dash: str
+    full: str
+    empty: str
 
 
 def safe(text: str) -> str:
@@ -51,16 +63,21 @@ def clip(text: str, length: int) -> str:
     return safe(text) if len(text) <= length else safe(text[: length - 3]) + "..."
 
 
+def warn(message: str) -> None:
+    print("agent-otel:", safe(message), file=sys.stderr)
+
+
 def print_traces(traces: Sequence[Trace]) -> None:
-    glyphs = "├└│─█·"
-    glyphs = glyphs if _encodable(glyphs) == glyphs else "+`|-#."
+    glyphs = _Glyphs(*(_DRAWING if _encodable(_DRAWING) == _DRAWING else "+`|-#."))
     for trace in traces:
         print("\n".join(_waterfall(trace, glyphs)), end="\n\n")
     runs = read_runs(traces)
-    everything, tables = summary.totals(runs)
-    if tables:
+    if tables := summary.tables(runs):
+        everything = Totals()
+        for run in runs:
+            everything.include(run.totals)
         lines = [line for table in tables for line in [*table, []]]
-        print_table([*lines, ["Total", "", "", "", *everything.usage_cells()]])
+        print_table([*lines, ["Total", "", "", "", *units.sums(everything)]])
         print(summary.LEGEND)
         _print_verdicts(runs)
 
@@ -96,25 +113,19 @@ def print_gaps(gaps: Sequence[str]) -> None:
         print(f"Incomplete: {safe(gap)}.")
 
 
-def _waterfall(trace: Trace, glyphs: str) -> Iterator[str]:
+def _waterfall(trace: Trace, glyphs: _Glyphs) -> Iterator[str]:
     rows = summary.rows(trace)
     names = [clip(row.name, _MAX_NAME) for row in rows]
     branches = list(_branches(trace, glyphs))
     used = [len(branch) + _width(name) for branch, name in zip(branches, names, strict=True)]
     column = min(max(used), _MAX_NAME + 3 * _MAX_INDENT)
     cells = min(40, max(16, shutil.get_terminal_size((110, 0)).columns - column - 46))
-    full, empty = list(glyphs[4:])
-    yield ", ".join(
-        [
-            summary.headline(trace),
-            units.duration(trace.end - trace.start),
-            units.count(len(rows), "span"),
-        ]
-    )
+    time, size = units.duration(trace.end - trace.start), units.count(len(rows), "span")
+    yield f"Trace {trace.id}, {units.moment(trace.start)} UTC, {time}, {size}"
     for row, branch, name, width in zip(rows, branches, names, used, strict=True):
         first = min(int(row.left * cells), cells - 1)
         last = min(max(math.floor((row.left + row.width) * cells + 0.5), first + 1), cells)
-        bar = empty * first + full * (last - first) + empty * (cells - last)
+        bar = (glyphs.empty * first + glyphs.full * (last - first)).ljust(cells, glyphs.empty)
         facts = (
             row.error and f"ERROR {row.error}".removesuffix(" error"),
             "failed over" * row.failover,
@@ -126,9 +137,8 @@ def _waterfall(trace: Trace, glyphs: str) -> Iterator[str]:
         yield f"{branch}{name}{' ' * (column - width)}  {bar} {row.time:>8}  {remarks}".rstrip()
 
 
-def _branches(trace: Trace, glyphs: str) -> Iterator[str]:
+def _branches(trace: Trace, glyphs: _Glyphs) -> Iterator[str]:
     """The lines of the tree before each name. Past a depth, a number stands for the indent."""
-    tee, corner, upright, dash = list(glyphs[:4])
     stems = [""] * (_MAX_INDENT + 1)
     for span in trace.spans:
         if span.parent is None:
@@ -137,5 +147,5 @@ def _branches(trace: Trace, glyphs: str) -> Iterator[str]:
             yield f"{stems[_MAX_INDENT]}[{span.depth}] "
         else:
             stem, last = stems[span.depth - 1], span is span.parent.children[-1]
-            stems[span.depth] = stem + ("   " if last else f"{upright}  ")
-            yield f"{stem}{corner if last else tee}{dash} "
+            stems[span.depth] = stem + ("   " if last else f"{glyphs.upright}  ")
+            yield f"{stem}{glyphs.corner if last else glyphs.tee}{glyphs.dash} "

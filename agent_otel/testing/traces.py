@@ -10,12 +10,11 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanContext, StatusCode
 
 from agent_otel.core.errors import ConfigurationError
@@ -36,7 +35,15 @@ _GRACE_SECONDS = 0.25
 _BEFORE_TREE = "\n\nThe trace:\n"
 
 
-def _key(context: SpanContext | None) -> tuple[int, int]:
+_Key = tuple[int, int]
+
+
+class _Seen(NamedTuple):
+    tick: int
+    span: ReadableSpan
+
+
+def _key(context: SpanContext | None) -> _Key:
     return (context.trace_id, context.span_id) if context else (0, 0)
 
 
@@ -46,13 +53,13 @@ class Traces:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.listener_errors: list[Exception] = []
-        self._exporter = InMemorySpanExporter()
+        self._finished: list[ReadableSpan] = []
         self._reader = InMemoryMetricReader()
         self._meters = MeterProvider([self._reader], shutdown_on_exit=False)
         self._changed = threading.Condition()
-        self._ticks = itertools.count()
-        self._started: dict[tuple[int, int], tuple[int, ReadableSpan]] = {}
-        self._ended: dict[tuple[int, int], tuple[int, ReadableSpan]] = {}
+        self._ticks = itertools.count()  # Orders starts and ends, where a clock may give ties.
+        self._started: dict[_Key, _Seen] = {}
+        self._ended: dict[_Key, _Seen] = {}
         self._open_spans_allowed = self._listener_errors_allowed = False
         self._runs_in_file: list[Run] | None = None
         self._gaps_in_file: list[str] = []
@@ -73,18 +80,18 @@ class Traces:
 
     def _on_start(self, span: ReadableSpan) -> None:
         with self._changed:
-            self._started[_key(span.context)] = next(self._ticks), span
+            self._started[_key(span.context)] = _Seen(next(self._ticks), span)
 
     def _on_end(self, span: ReadableSpan) -> None:
         with self._changed:
-            self._ended[_key(span.context)] = next(self._ticks), span
-            self._exporter.export([span])
+            self._ended[_key(span.context)] = _Seen(next(self._ticks), span)
+            self._finished.append(span)
             self._changed.notify_all()
 
     @property
     def spans(self) -> list[ReadableSpan]:
         """The finished spans, in the order that they ended."""
-        return list(self._exporter.get_finished_spans())
+        return list(self._finished)
 
     @property
     def open_spans(self) -> list[ReadableSpan]:
@@ -107,7 +114,7 @@ class Traces:
     def all(self, name: str) -> list[ReadableSpan]:
         """The finished spans of this name, in the order that they started."""
         with self._changed:
-            spans = [self._ended[key][1] for key in self._started if key in self._ended]
+            spans = [self._ended[key].span for key in self._started if key in self._ended]
         return [span for span in spans if tree.name_fits(name, span.name)]
 
     def one(self, name: str) -> ReadableSpan:
@@ -194,7 +201,7 @@ class Traces:
 
     def _names_in_order(self) -> Iterator[list[str]]:
         """The names of each span. Other frameworks name a tool's span freely, or have none."""
-        tools: dict[tuple[int, int], list[ToolCall]] = {}
+        tools: dict[_Key, list[ToolCall]] = {}
         for call in (call for run in self._runs() for call in run.tool_calls):
             tools.setdefault((int(call.span.trace_id, 16), int(call.span.id, 16)), []).append(call)
         for span in self.all("*"):
@@ -216,9 +223,12 @@ class Traces:
             spans = {key: span for key, (_, span) in self._started.items()}
 
         def descends(span: ReadableSpan) -> bool:
-            keys = [_key(span.parent), *(_key(link.context) for link in span.links)]
-            above = [spans[key] for key in keys if key in spans]
-            return any(tree.name_fits(parent, s.name) or descends(s) for s in above)
+            path, seen = [span], {_key(span.context)}
+            for each in path:  # It grows. Links may go round in a circle.
+                keys = [_key(each.parent), *(_key(link.context) for link in each.links)]
+                path += [spans[key] for key in keys if key in spans and key not in seen]
+                seen.update(keys)
+            return any(tree.name_fits(parent, above.name) for above in path[1:])
 
         children = self.all(child)
         if not children or not all(map(descends, children)):
@@ -311,15 +321,14 @@ def _roots(traces: Traces) -> list[tree.Node]:
     with traces._changed:
         started, ended = dict(traces._started), dict(traces._ended)
     top = tree.Node("")
-    nodes: dict[tuple[int, int], tree.Node] = {}
+    nodes: dict[_Key, tree.Node] = {}
     for key, (start, span) in started.items():
         if RUNNING_SPANS not in (span.attributes or {}):
             failed = tree.FAILED if span.status.status_code is StatusCode.ERROR else ""
             label = (" ".join(span.name.split()) or "(unnamed)") + failed
-            nodes[key] = tree.Node(label, start, ended[key][0] if key in ended else math.inf)
+            nodes[key] = tree.Node(label, start, ended[key].tick if key in ended else math.inf)
     for key, node in nodes.items():
-        _, span = started[key]
-        nodes.get(_key(span.parent), top).children.append(node)
+        nodes.get(_key(started[key].span.parent), top).children.append(node)
     return top.children
 
 

@@ -159,12 +159,20 @@ def _adopt(orphans: list[Span], spans: list[Span]) -> list[Span]:
         span.parent = _rebuild(run, span)
         runs.setdefault(run_id, []).append(span.parent)
         made.append(span.parent)
-    # Only a sub-agent's own span names its parent. The others still have the parent's conversation.
-    outermost: dict[str, Span] = {}
-    for rebuilt in sorted([*made, *(s for s in spans if s.unfinished and _is_run(s))], key=_START):
-        conversation = rebuilt.text(names.CONVERSATION_ID)
-        first = outermost.setdefault(conversation, rebuilt)
-        came_before = first not in made or first.end <= rebuilt.start  # As the answer that asked.
-        if conversation and came_before and first is not rebuilt and rebuilt in made:
-            rebuilt.parent = first
+    _nest(made, [span for span in spans if span.unfinished and _is_run(span)])
     return made
+
+
+def _nest(made: list[Span], unfinished: list[Span]) -> None:
+    """Put each rebuilt sub-agent under the first unfinished run of its conversation.
+
+    Only its own span, which is lost, named its parent. Its other spans name the conversation.
+    """
+    outermost: dict[str, Span] = {}
+    for run in sorted([*made, *unfinished], key=_START):
+        conversation = run.text(names.CONVERSATION_ID)
+        first = outermost.setdefault(conversation, run)
+        # A rebuilt parent is known only by its answer that called the sub-agent, which came first.
+        came_before = first not in made or first.end <= run.start
+        if conversation and came_before and first is not run and run in made:
+            run.parent = first

@@ -34,11 +34,7 @@ def stream_runs(groups: Iterable[Iterable[Trace]]) -> Iterator[Run]:
     conversations: dict[str, tuple[PastCall, ...]] = {}
     for traces in groups:
         runs = _join_attempts(sorted([r for trace in traces for r in _runs_in(trace)], key=_START))
-        for run in runs:
-            if conversation := conventions.first(run.span.attributes, conventions.CONVERSATION):
-                run.earlier_calls = conversations.get(str(conversation), ())
-                own = [PastCall.of(call, run.agent) for call in run.own_model_calls[-2:]]
-                conversations[str(conversation)] = (*run.earlier_calls, *own)[-2:]
+        _note_earlier_calls(runs, conversations)
         for run in sorted(_without_strays(runs), key=_is_lone_call, reverse=True):
             if _is_lone_call(run):
                 held.setdefault(_counts(run.own_model_calls[0]), []).append(run)
@@ -57,6 +53,14 @@ def stream_runs(groups: Iterable[Iterable[Trace]]) -> Iterator[Run]:
     yield from itertools.chain.from_iterable(held.values())
 
 
+def _note_earlier_calls(runs: list[Run], conversations: dict[str, tuple[PastCall, ...]]) -> None:
+    for run in runs:
+        if conversation := conventions.first(run.span.attributes, conventions.CONVERSATION):
+            run.earlier_calls = conversations.get(str(conversation), ())
+            own = [PastCall.of(call, run.agent) for call in run.own_model_calls[-2:]]
+            conversations[str(conversation)] = (*run.earlier_calls, *own)[-2:]
+
+
 def _is_lone_call(run: Run) -> bool:
     return len(run.own_model_calls) == 1 and run.own_model_calls[0].span.parent_id is None
 
@@ -66,12 +70,12 @@ def _counts(call: ModelCall) -> tuple[int | None, int | None]:
 
 
 def _runs_in(trace: Trace) -> list[Run]:
-    loose = Run([], None)
+    loose = Run([], None)  # For the calls under no agent.
     runs: list[Run] = []
     owners: dict[Span | None, Run] = {None: loose}
     # The nearest model or tool call above each span, within its run.
     callers: dict[Span | None, Span | None] = {None: None}
-    models: dict[Span, list[Span]] = {}
+    models: dict[Span, list[Span]] = {}  # Each model's span, with those directly inside it.
     outer_models: list[Span] = []
     kinds = {span: conventions.kind(span) for span in trace.spans}
     leaders = _leaders(kinds)
@@ -89,7 +93,7 @@ def _runs_in(trace: Trace) -> list[Run]:
                 run.tool_spans.append(span)
             caller = span
         if kind == "score" or span.events:
-            run.scores += _scores(span)
+            run.own_scores += _scores(span)
         run.spans.append(span)
         owners[span], callers[span] = run, caller
     found = [calls.model_call(spans) for s in outer_models for spans in calls.unnest(s, models)]
@@ -143,7 +147,7 @@ def _scores(span: Span) -> list[Score]:
         Score(
             span,
             str(holder[names.EVALUATION_NAME]),
-            _signed(holder.get(names.EVALUATION_VALUE)),
+            _finite(holder.get(names.EVALUATION_VALUE)),
             str(holder.get(names.EVALUATION_LABEL, "")) or None,
             str(holder.get(names.EVALUATION_EXPLANATION, "")) or None,
         )
@@ -152,7 +156,7 @@ def _scores(span: Span) -> list[Score]:
     ]
 
 
-def _signed(value: Any) -> float | None:
+def _finite(value: Any) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -184,15 +188,16 @@ def _as_run(loose: Run) -> Run:
 
 
 def _without_wrapper(run: Run) -> Run:
-    """A workflow that only starts agents goes by its first agent's name."""
+    """A workflow that only starts agents gives way to its only one, or takes the first's name."""
     wrappers = []
     while run.sub_runs and not (run.own_model_calls or run.tool_spans or is_ours(run.span)):
         wrappers.append(run)
         run = run.sub_runs[0]
     for wrapper in reversed(wrappers):
-        if not wrapper.sub_runs[1:] and run.span.failed >= wrapper.span.failed:
+        has_own_error = wrapper.span.failed and not run.span.failed
+        if len(wrapper.sub_runs) == 1 and not has_own_error:
             run.parent = None
-            run.scores += wrapper.scores
+            run.own_scores += wrapper.own_scores
         else:
             wrapper.agent, run = run.agent, wrapper
     return run
@@ -213,7 +218,7 @@ def _join_attempts(runs: list[Run]) -> list[Run]:
         earlier.spans += run.spans
         earlier.own_model_calls += run.own_model_calls
         earlier.tool_spans += run.tool_spans
-        earlier.scores += run.scores
+        earlier.own_scores += run.own_scores
         earlier.in_partial_trace |= run.in_partial_trace
         for sub_run in run.sub_runs:
             sub_run.parent = earlier

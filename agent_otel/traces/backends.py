@@ -16,7 +16,7 @@ import truststore
 from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.telemetry import attributes as names
-from agent_otel.traces import formats
+from agent_otel.traces import conventions, formats
 from agent_otel.traces.arrange import traces_of
 from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.files import parse_spans
@@ -26,13 +26,6 @@ _PAGE = 500
 _PARALLEL_FETCHES = 8
 _WEEK = 7 * 86400
 """The longest search that a default Tempo takes."""
-_MARKS_OF_A_RUN = (
-    names.INVOCATION_ID,
-    names.OPERATION,
-    "gen_ai.system",
-    "openinference.span.kind",
-    "traceloop.span.kind",
-)
 
 
 class _Window(NamedTuple):
@@ -172,7 +165,7 @@ class Backend:
 
     def _searches(self, service: str | None, window: _Window) -> Iterator[_Search]:
         """One search for Tempo. Jaeger needs one for each service."""
-        marks = " || ".join(f"span.{name} != nil" for name in _MARKS_OF_A_RUN)
+        marks = " || ".join(f"span.{name} != nil" for name in conventions.MARKS_OF_A_RUN)
         only = f" && resource.service.name = {codec.encode(service).decode()}" if service else ""
         query = f"{{ ({marks}){only} }}"
         if self._get("/api/search", q=query, limit=1, **window._asdict()):

@@ -56,12 +56,13 @@ class ModelCall(msgspec.Struct, frozen=True, eq=False):
     @property
     def refused(self) -> bool:
         """It failed with nothing to pay. One that was cut off may well have been billed."""
-        used = self.usage.input_tokens or self.usage.output_tokens or self.cost_usd
-        return self.span.failed and not self.was_cut_off and not used
+        if not self.span.failed or self.was_cut_off:
+            return False
+        return not (self.usage.input_tokens or self.usage.output_tokens or self.cost_usd)
 
     @property
     def is_embedding(self) -> bool:
-        return _is_embedding(self.attributes)
+        return conventions.is_embedding(self.attributes)
 
     @property
     def finish_reason(self) -> str:
@@ -181,18 +182,12 @@ def _usage(attributes: Mapping[str, Any]) -> Usage:
     cache_write = _count(attributes, conventions.CACHE_WRITE_TOKENS)
     cached = (cache_read or 0) + (cache_write or 0)
     if given is not None and given < cached:
-        given += (
-            cached  # Anthropic and Bedrock count the cache apart, and some libraries copy that.
-        )
-    if written is None and _is_embedding(attributes):
+        # Anthropic and Bedrock count the cache apart, and some libraries copy that.
+        given += cached
+    if written is None and conventions.is_embedding(attributes):
         written = 0
     reasoning = _count(attributes, conventions.REASONING_TOKENS)
     return Usage(given, written, cache_read, cache_write, reasoning)
-
-
-def _is_embedding(attributes: Mapping[str, Any]) -> bool:
-    kind = first(attributes, (names.OPERATION, "openinference.span.kind", "llm.request.type"))
-    return str(kind).lower().startswith("embedding")
 
 
 def unnest(outer: Span, inside: Mapping[Span, list[Span]]) -> list[list[Span]]:

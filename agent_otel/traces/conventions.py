@@ -65,6 +65,15 @@ TOOL_RESULT = (
     "traceloop.entity.output",
 )
 
+MARKS_OF_A_RUN = (
+    names.INVOCATION_ID,
+    names.OPERATION,
+    "gen_ai.system",
+    "openinference.span.kind",
+    "traceloop.span.kind",
+)
+"""A trace that has none of these attributes has no run."""
+
 _OPERATIONS: dict[str, Kind] = {
     "invoke_agent": "agent",
     "invoke_workflow": "workflow",
@@ -151,6 +160,15 @@ def _corrected(span: Span, declared: Kind) -> Kind:
 def is_ours(span: Span) -> bool:
     """Whether agent_otel's runtime wrote it."""
     return names.INVOCATION_ID in span.attributes
+
+
+def is_compaction(span: Span | None) -> bool:
+    return span is not None and span.name == "compact"
+
+
+def is_embedding(attributes: Mapping[str, Any]) -> bool:
+    operation = first(attributes, (names.OPERATION, "openinference.span.kind", "llm.request.type"))
+    return str(operation).lower().startswith("embedding")
 
 
 def first(attributes: Mapping[str, Any], keys: tuple[str, ...]) -> Any:

@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import attrs
-import msgspec
 
-from agent_otel.core import codec
 from agent_otel.traces import messages
 from agent_otel.traces.calls import ModelCall, ToolCall
+from agent_otel.traces.messages import canonical
 from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span
 
@@ -41,8 +40,7 @@ def figures_of(run: Run) -> dict[str, float | None]:
     }
     figures |= Counter(f"tool {call.name}" for call in calls if call.name)
     # A later score of the same name corrects an earlier one.
-    scores = [score for each in run.family for score in each.scores]
-    for score in {s.name: s for s in sorted(scores, key=lambda s: s.span.start)}.values():
+    for score in {s.name: s for s in sorted(run.scores, key=lambda s: s.span.start)}.values():
         if score.value is not None:
             figures[f"score {score.name}"] = score.value
         elif score.label:
@@ -84,6 +82,14 @@ class RunDiff:
     calls: list[str]
     figures: dict[str, tuple[float | None, float | None]]
 
+    @property
+    def sections(self) -> dict[str, list[str] | None]:
+        return {
+            "Instructions": self.instructions,
+            "Tools on offer": self.tools,
+            "Calls": self.calls,
+        }
+
 
 def compare_runs(a: Run, b: Run) -> RunDiff:
     moves = [list(_moves(run)) for run in (a, b)]
@@ -99,21 +105,14 @@ def compare_runs(a: Run, b: Run) -> RunDiff:
         parting,
         _changes(*instructions) if all(instructions) else None,
         _changes(*tools) if all(tools) else None,
-        _changes(*([str(move) for move in each] for each in moves)),
+        _changes(*[list(map(str, each)) for each in moves]),
         {n: (_figure(figures[0], n), _figure(figures[1], n)) for n in figures[0] | figures[1]},
     )
 
 
-def _changes(*sides: Sequence[str]) -> list[str]:
-    a, b = sides
+def _changes(a: Sequence[str], b: Sequence[str]) -> list[str]:
     lines = itertools.islice(difflib.unified_diff(a, b, n=1, lineterm=""), 2, None)
     return [" ..." if line.startswith("@@") else line for line in lines][1:]
-
-
-def _canonical(value: object) -> str | None:
-    if value is None:
-        return None
-    return msgspec.json.encode(codec.decode(codec.encode(value)), order="sorted").decode()
 
 
 def _tools_offered(run: Run) -> list[str]:
@@ -123,7 +122,7 @@ def _tools_offered(run: Run) -> list[str]:
         name: {key: value for key, value in tool.items() if value and key not in ("name", "type")}
         for name, tool in sorted(tools.items())
     }
-    return [f"{name} {_canonical(shape)}" if shape else name for name, shape in shapes.items()]
+    return [f"{name} {canonical(shape)}" if shape else name for name, shape in shapes.items()]
 
 
 def _moves(run: Run) -> Iterator[Move]:
@@ -143,19 +142,19 @@ def _moves(run: Run) -> Iterator[Move]:
                 continue
             asked = [message for message in turns[call].sent if message["role"] == "user"]
             if prompt := messages.text_of(messages.parts_of(asked, "text")):
-                yield Move("user", _canonical(prompt), call.span)
+                yield Move("user", canonical(prompt), call.span)
             answer = messages.text_of(messages.parts_of(turns[call].answered, "text"))
             what = f"chat {call.label}" + " ERROR" * call.span.failed
-            yield Move(what, _canonical(answer or None), call.span)
+            yield Move(what, canonical(answer or None), call.span)
         for tool_call in sorted(
-            tools, key=lambda call: (call.name, str(_canonical(call.arguments)))
+            tools, key=lambda call: (call.name, str(canonical(call.arguments)))
         ):
             span = tool_call.span
-            yield Move(f"call {tool_call.name}", _canonical(tool_call.arguments), span)
+            yield Move(f"call {tool_call.name}", canonical(tool_call.arguments), span)
             for sub_run in under.get(span, ()):
                 yield from _moves(sub_run)
             what = f"result of {tool_call.name}" + " ERROR" * tool_call.failed
-            yield Move(what, _canonical(tool_call.result), span)
+            yield Move(what, canonical(tool_call.result), span)
     for sub_run in under.get(None, ()):
         yield from _moves(sub_run)
     yield Move(f"end of {run.label}: {run.status}", None, run.span)

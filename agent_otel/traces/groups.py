@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import attrs
 
@@ -27,6 +26,11 @@ class Group:
     seconds: list[float] = attrs.Factory(list)
     totals: Totals = attrs.Factory(Totals)
 
+    def add(self, failed: bool, seconds: float, calls: Iterable[ModelCall], complete: bool) -> None:
+        self.errors += failed
+        self.seconds.append(seconds)
+        self.totals.add(calls, complete)
+
     @property
     def count(self) -> int:
         return len(self.seconds)
@@ -35,13 +39,6 @@ class Group:
         """The time that this share of them kept within."""
         self.seconds.sort()
         return self.seconds[math.ceil(share * self.count) - 1]
-
-
-class _Member(NamedTuple):
-    value: object
-    failed: bool
-    seconds: float
-    model_calls: Iterable[ModelCall]
 
 
 def unit_of(key: str) -> str:
@@ -53,14 +50,27 @@ def unit_of(key: str) -> str:
 def group_by(runs: Iterable[Run], key: str) -> dict[str | None, Group]:
     """None is the group of those that lack the key."""
     groups = defaultdict[str | None, Group](Group)
+
+    def group_of(value: object) -> Group:
+        if value is None or isinstance(value, str):
+            return groups[value]
+        return groups[codec.encode(value).decode()]
+
     for run in runs:
         complete = run.is_complete
-        for value, failed, seconds, model_calls in _members(run, key):
-            named = value if value is None or type(value) is str else codec.encode(value).decode()
-            group = groups[named]
-            group.errors += failed
-            group.seconds.append(seconds)
-            group.totals.add(model_calls, complete)
+        if key == "model" or key.startswith(_OF_MODEL_CALLS):
+            for call in run.model_calls:
+                group = group_of(call.label if key == "model" else call.attributes.get(key))
+                group.add(call.span.failed, call.span.length / 1e9, [call], complete)
+        elif key == "tool" or key.startswith(_OF_TOOL_CALLS):
+            made_by = run.model_calls_by_tool()
+            for tool in run.tool_calls:
+                value = (tool.name or None) if key == "tool" else tool.span.attributes.get(key)
+                calls = made_by.get(tool.span, ())
+                group_of(value).add(tool.failed, tool.length / 1e9, calls, complete)
+        else:
+            group = group_of(run.agent if key == "agent" else run.attribute(key))
+            group.add(run.status == "error", run.seconds, run.model_calls, complete)
     return groups
 
 
@@ -77,18 +87,3 @@ def merged(parts: Iterable[dict[str | None, Group]]) -> dict[str | None, Group]:
 
 def _weight(group: Group) -> tuple[float, float, int]:
     return group.totals.cost_usd.known, group.totals.input_tokens.known, group.count
-
-
-def _members(run: Run, key: str) -> Iterator[_Member]:
-    if key == "model" or key.startswith(_OF_MODEL_CALLS):
-        for call in run.model_calls:
-            value = call.label if key == "model" else call.attributes.get(key)
-            yield _Member(value, call.span.failed, call.span.length / 1e9, (call,))
-    elif key == "tool" or key.startswith(_OF_TOOL_CALLS):
-        made_by = run.model_calls_by_tool()
-        for tool in run.tool_calls:
-            name = tool.name or None if key == "tool" else tool.span.attributes.get(key)
-            yield _Member(name, tool.failed, tool.length / 1e9, made_by.get(tool.span, ()))
-    else:
-        found = run.agent if key == "agent" else run.attribute(key)
-        yield _Member(found, run.status == "error", run.seconds, run.model_calls)

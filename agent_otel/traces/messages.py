@@ -16,6 +16,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from agent_otel.core import codec
 from agent_otel.core.codec import Json
 from agent_otel.telemetry import attributes as names
@@ -33,6 +35,13 @@ def parsed(value: Any) -> Any:
         return codec.decode(value)
     except (ValueError, RecursionError):
         return value
+
+
+def canonical(value: object) -> str | None:
+    """JSON text that is the same for equal values, whatever the order of their keys."""
+    if value is None:
+        return None
+    return msgspec.json.encode(codec.decode(codec.encode(value)), order="sorted").decode()
 
 
 def content(span: Span, key: str) -> Any:
@@ -185,8 +194,8 @@ def _message(raw: Json, default_role: str) -> Json:
     for call in _dicts(parsed(raw.get("tool_calls"))):
         part = _tool_call(_inside(call, "tool_call", "function"))
         parts += [] if part["id"] in known else [part]
-    message = {"role": _ROLES.get(role, role), "parts": parts}
-    return message | {key: raw[key] for key in ("finish_reason",) if raw.get(key)}
+    ending = {"finish_reason": raw["finish_reason"]} if raw.get("finish_reason") else {}
+    return {"role": _ROLES.get(role, role), "parts": parts, **ending}
 
 
 def _parts(body: Any) -> list[Json]:
@@ -198,7 +207,8 @@ def _parts(body: Any) -> list[Json]:
         parts = [_part(_inside(block, "message_content")) for block in _dicts(blocks)]
         if parts and all(parts):
             return parts
-    return [{"type": "text", "content": body if isinstance(body, str) else _as_text(body)}]
+    text = body if isinstance(body, str) else codec.encode(body).decode()
+    return [{"type": "text", "content": text}]
 
 
 def _part(block: Json) -> Json:
@@ -227,7 +237,3 @@ def _tool_call(raw: Json) -> Json:
 
 def _any_of(fields: Json, *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
-
-
-def _as_text(value: Any) -> str:
-    return codec.encode(value).decode()

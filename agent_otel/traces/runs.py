@@ -37,7 +37,7 @@ class Score:
 class Run:
     """One run of an agent or a workflow, or the calls of a trace that are under neither.
 
-    A durable run has one of `attempts` for each time that it was taken up. `spans`, `scores`
+    A durable run has one of `attempts` for each time that it was taken up. `spans`, `tool_spans`
     and all that is called `own_` leave out its `sub_runs`; the rest includes them.
     """
 
@@ -48,7 +48,7 @@ class Run:
     own_model_calls: list[ModelCall] = attrs.Factory(list)
     tool_spans: list[Span] = attrs.Factory(list)
     sub_runs: list[Run] = attrs.Factory(list)
-    scores: list[Score] = attrs.Factory(list)
+    own_scores: list[Score] = attrs.Factory(list)
     headless: bool = False
     """Its calls tell of an agent whose own span never arrived."""
     in_partial_trace: bool = False
@@ -91,6 +91,18 @@ class Run:
             runs += run.sub_runs
         return runs
 
+    @property
+    def all_spans(self) -> list[Span]:
+        return [span for run in self.family for span in run.spans]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [score for run in self.family for score in run.own_scores]
+
+    @property
+    def compactions(self) -> list[Span]:
+        return [span for span in self.spans if conventions.is_compaction(span)]
+
     @functools.cached_property
     def own_tool_calls(self) -> list[ToolCall]:
         return calls.tool_calls(self.tool_spans, self.own_model_calls)
@@ -115,7 +127,7 @@ class Run:
         """The innermost spans that never ended."""
         if self.headless:
             return [self.span]
-        spans = [span for run in self.family for span in run.spans if span.unfinished]
+        spans = [span for span in self.all_spans if span.unfinished]
         around = {span.parent for span in spans}
         return [span for span in spans if span not in around]
 
@@ -159,10 +171,9 @@ class Run:
 
     def model_calls_by_tool(self) -> dict[Span, list[ModelCall]]:
         """The model calls made directly under each tool's span, as by a sub-agent."""
-        family = self.family
-        tools = {span for run in family for span in run.tool_spans}
+        tools = {span for run in self.family for span in run.tool_spans}
         nearest: dict[Span | None, Span | None] = {}
-        for span in (span for run in family for span in run.spans):
+        for span in self.all_spans:
             nearest[span] = span if span in tools else nearest.get(span.parent)
         made: dict[Span, list[ModelCall]] = {}
         for call in self.model_calls:
@@ -177,7 +188,7 @@ class Run:
 
     @property
     def conversation(self) -> list[Turn]:
-        """Each of its own model calls, with the messages that were new to it and its answer."""
+        """A turn for each of its own model calls."""
         turns, history = [], list[Json]()
         for call in self.own_model_calls:
             sent, answered = messages.without_system(call.sent), call.answered or []
@@ -197,15 +208,15 @@ class Run:
         span = self.span
         if key in span.attributes:
             return span.attributes[key]
-        above = (other.attributes for other in span.ancestors())
-        inside = (other.attributes for run in self.family for other in run.spans)
-        return next(
-            (found[key] for found in (*above, span.resource, *inside) if key in found), None
-        )
+        above = [other.attributes for other in span.ancestors()]
+        inside = [other.attributes for other in self.all_spans]
+        return next((each[key] for each in [*above, span.resource, *inside] if key in each), None)
 
 
 @attrs.frozen
 class Turn:
+    """A model call, with the messages that were new to it and its answer."""
+
     call: ModelCall
     sent: list[Json]
     answered: list[Json]

@@ -57,11 +57,8 @@ def shares_of(
         if not any(mentions[before:]):
             files.read_spans(source, _ignore)  # This says what is wrong with it.
     last = {trace_id: number for number, ids in enumerate(mentions) for trace_id in ids}
-    while links:
-        linked = [links.popitem()]
-        for _, others in linked:
-            linked += [(other, links.pop(other)) for other in others if other in links]
-        last |= dict.fromkeys(dict(linked), max(last.get(trace_id, 0) for trace_id, _ in linked))
+    for together in _connected(links):
+        last |= dict.fromkeys(together, max(last.get(trace_id, 0) for trace_id in together))
     count = min(most, sum(place.size for place in places) // least_bytes or 1)
     shares = []
     for n in range(count):
@@ -73,6 +70,18 @@ def shares_of(
         }
         shares.append(Share(own, needed, last))
     return shares
+
+
+def _connected(links: dict[str, set[str]]) -> Iterator[list[str]]:
+    """The traces that lead to one another, directly or not. This empties `links`."""
+    while links:
+        first, waiting = links.popitem()
+        found = [first]
+        while waiting:
+            if (other := waiting.pop()) in links:
+                found.append(other)
+                waiting |= links.pop(other)
+        yield found
 
 
 def _linked_traces(piece: files.Piece) -> list[tuple[str, str]]:

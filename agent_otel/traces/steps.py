@@ -16,7 +16,7 @@ def step_numbers(run: Run) -> dict[Span, int]:
     """
     failovers, numbers, number = run.failovers, {}, 1
     for call in run.own_model_calls:
-        if not (call.span.parent and conventions.kind(call.span.parent) == "compaction"):
+        if not conventions.is_compaction(call.span.parent):
             numbers[call.span] = number
             number += call not in failovers
     return numbers
@@ -26,6 +26,5 @@ def after_compaction(run: Run) -> set[Span]:
     """The model calls that were the first to be sent a compacted history."""
     calls = list(step_numbers(run))
     starts = [call.start for call in calls]
-    compactions = (span for span in run.spans if conventions.kind(span) == "compaction")
-    places = (bisect.bisect(starts, span.start) for span in compactions if not span.failed)
+    places = (bisect.bisect(starts, span.start) for span in run.compactions if not span.failed)
     return {calls[at] for at in places if at < len(calls)}

@@ -45,7 +45,7 @@ class Totals(msgspec.Struct, gc=False):
                 figures.add(None)
         for call in calls:
             self.model_calls += 1
-            if call.span.failed and call.refused:
+            if call.refused:
                 continue
             usage = call.usage
             self.input_tokens.add(usage.input_tokens)

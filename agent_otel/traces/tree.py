@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from agent_otel.telemetry import attributes as names
+
 
 class SpanEvent(NamedTuple):
     name: str
@@ -54,6 +56,11 @@ class Span(msgspec.Struct, eq=False):
     @property
     def length(self) -> int:
         return self.end - self.start
+
+    @property
+    def error(self) -> str:
+        """The kind of its error. Empty unless it failed."""
+        return (self.text(names.ERROR_TYPE) or "error") if self.failed else ""
 
     def ancestors(self) -> Iterator[Span]:
         """Nearest first."""

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
 
-from agent_otel.traces.totals import Sum
+from agent_otel.traces.totals import Sum, Totals
+
+
+def moment(nanoseconds: int) -> str:
+    return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S}"
 
 
 def duration(nanoseconds: float) -> str:
@@ -31,8 +37,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def sum_of(figures: Sum, show: Callable[[float], str]) -> str:
+class Sums(NamedTuple):
+    tokens_in: str
+    tokens_out: str
+    cost: str
+
+
+def sums(totals: Totals) -> Sums:
     """`+` marks a sum with an unknown part, and `-` one of nothing."""
-    if not figures.parts:
-        return "?" if figures.gaps else "-"
-    return show(figures.known) + "+" * bool(figures.gaps)
+
+    def text(figures: Sum, show: Callable[[float], str]) -> str:
+        if not figures.parts:
+            return "?" if figures.gaps else "-"
+        return show(figures.known) + "+" * bool(figures.gaps)
+
+    given, written = text(totals.input_tokens, tokens), text(totals.output_tokens, tokens)
+    return Sums(given, written, text(totals.cost_usd, dollars))

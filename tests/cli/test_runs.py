@@ -6,7 +6,7 @@ import re
 import pytest
 
 from agent_otel.traces import shares
-from tests.cli.otlp import EPOCH, chat, document, span, write
+from tests.cli.otlp import EPOCH, attribute, chat, document, span, write
 from tests.export.servers import python
 
 OURS = {"agent_otel.invocation.id": "run-1"}
@@ -121,6 +121,15 @@ def test_a_killed_run_is_unfinished_in_its_tool(cli, tmp_path):
     assert re.search(r"execute_tool charge +█+ +20.00 s  unfinished", shown)
     assert "running" not in shown
     assert "acme" in cli("runs", path, "--by", "tenant")
+
+
+def test_a_run_that_was_killed_outside_a_tool_has_only_a_partial_total(cli, tmp_path):
+    answered = chat(7, "big", 2, (0, 5), (100, 10), 0.5)
+    answered["attributes"] += [attribute(*item) for item in OURS.items()]
+    path = write(tmp_path, answered)
+    [run] = cli("runs", path, "--json")["runs"]
+    assert (run["status"], run["input_tokens"], run["cost_usd"]) == ("unfinished", None, None)
+    assert len(re.findall(r"100\+ +10\+ +\$0.5000\+", cli("show", path))) == 3
 
 
 def test_a_slow_run_that_ended_is_an_ordinary_one(cli, tmp_path):

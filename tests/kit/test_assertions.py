@@ -229,6 +229,14 @@ async def test_assert_parent_follows_a_link_across_a_queue(traces):
     traces.assert_parent("invoke_agent worker", "execute_tool enqueue")
 
 
+def test_assert_parent_ends_where_spans_link_to_each_other(traces):
+    with tracer.start_as_current_span("batch") as batch, tracer.start_span("item") as item:
+        batch.add_link(item.get_span_context())
+    traces.assert_parent("item", "batch")
+    with pytest.raises(AssertionError, match="'item' under 'request'"):
+        traces.assert_parent("item", "request")
+
+
 async def test_a_tool_that_the_agent_lacks_was_not_called(traces):
     await Agent(ScriptedModel([call("refund", order=41), "Done."]), name="support").run("Go")
     traces.assert_tool_not_called("refund")

@@ -81,7 +81,7 @@ def of_error(span: Span) -> Iterator[Block]:
     if span.failed:
         raised = (event.attributes.get(names.EXCEPTION_MESSAGE) for event in span.events)
         reason = next(filter(None, raised), None) or span.status_message
-        yield Block(span.text(names.ERROR_TYPE) or "error", str(reason), "error")
+        yield Block(span.error, str(reason), "error")
 
 
 def of_loss(span: Span, key: str, what: str, read: object) -> Iterator[Block]:

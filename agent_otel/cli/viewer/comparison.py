@@ -15,18 +15,13 @@ from agent_otel.traces.runs import Run
 def comparison(a: Run, b: Run) -> Json:
     difference = compare_runs(a, b)
     parting = difference.parting
-    sections = {
-        "Instructions": difference.instructions,
-        "Tools on offer": difference.tools,
-        "Calls": difference.calls,
-    }
     return {
         "parting": parting
         and {"shared": parting.shared, "a": _move(parting.a), "b": _move(parting.b)},
         "figures": [_figure(name, *values) for name, values in difference.figures.items()],
         "sections": [
             {"title": title, "lines": None if lines is None else list(_in_pairs(lines))}
-            for title, lines in sections.items()
+            for title, lines in difference.sections.items()
         ],
     }
 

@@ -19,11 +19,7 @@ class Group:
     runs: list[Run] = attrs.Factory(list)
 
     def run_with(self, span_id: str) -> Run | None:
-        return next((run for run in self.runs for s in spans_of(run) if s.id == span_id), None)
-
-
-def spans_of(run: Run) -> list[Span]:
-    return [span for each in run.family for span in each.spans]
+        return next((run for run in self.runs for s in run.all_spans if s.id == span_id), None)
 
 
 def address(span: Span) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from agent_otel.cli import terminal
 from agent_otel.cli.viewer import batches
 from agent_otel.core import codec
 from agent_otel.core.codec import Json
@@ -22,7 +23,7 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def read(self, warn: Callable[[str], None]) -> Iterator[Json]:
+    def read(self) -> Iterator[Json]:
         """The batches so far. Raises `ConfigurationError` if it is another kind of file."""
         is_json_lines, skipped = False, []
         with open(self.path, "rb") as lines:
@@ -41,8 +42,8 @@ class Journal:
                             "Give --save another file."
                         ) from None
                     skipped.append(f"line {number} of {self.path}: {error}")
-        for each in skipped:
-            warn(f"Skipped {each}.")
+        for each in skipped:  # Not sooner: each line of an indented file looks torn.
+            terminal.warn(f"Skipped {each}.")
 
     def append(self, request: Json) -> None:
         """Hand a whole line to the system, or raise `OSError` and leave the file as it was."""

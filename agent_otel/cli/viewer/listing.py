@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from agent_otel.cli.viewer.groups import Group, address, spans_of
+from agent_otel.cli.viewer.groups import Group, address
 from agent_otel.core import codec
-from agent_otel.telemetry import attributes as names
-from agent_otel.traces import messages, units
+from agent_otel.traces import conventions, messages, units
 from agent_otel.traces.findings import Finding, findings_of
 from agent_otel.traces.runs import Run
 from agent_otel.traces.steps import step_numbers
@@ -54,7 +53,7 @@ class Listed(msgspec.Struct, gc=False):
 def listed(group: Group) -> Iterator[Listed]:
     for run in group.runs:
         entry = run_entry(run, findings_of(run))
-        spans = spans_of(run) if group.runs[1:] else [s for t in group.traces for s in t.spans]
+        spans = run.all_spans if group.runs[1:] else [s for t in group.traces for s in t.spans]
         yield Listed(entry, _text(entry, spans))
     if not group.runs:
         entry = trace_entry(group.traces[0])
@@ -70,20 +69,18 @@ def run_entry(run: Run, findings: Sequence[Finding]) -> Entry:
         agent=run.agent or run.span.name or run.span.service or run.label,
         service=run.span.service,
         status=run.status,
-        error=error_of(run.span),
+        error=run.span.error,
         start=run.start / 1e6,
         end=run.span.end / 1e6,
         time=units.duration(run.seconds * 1e9),
         prompt=_prompt(calls[0].sent if calls else None),
-        conversation=str(run.attribute(names.CONVERSATION_ID) or run.attribute("session.id") or ""),
+        conversation=str(next(filter(None, map(run.attribute, conventions.CONVERSATION)), "")),
         steps=max(step_numbers(run).values(), default=len(calls)),
-        tokens_in=units.sum_of(totals.input_tokens, units.tokens),
-        tokens_out=units.sum_of(totals.output_tokens, units.tokens),
-        cost=units.sum_of(totals.cost_usd, units.dollars),
+        **units.sums(totals)._asdict(),
         known_cost=totals.cost_usd.known,
         cost_is_whole=not totals.cost_usd.gaps,
         findings=list(dict.fromkeys(finding.kind for finding in findings)),
-        scores=[score.verdict for each in run.family for score in each.scores],
+        scores=[score.verdict for score in run.scores],
     )
 
 
@@ -95,15 +92,11 @@ def trace_entry(trace: Trace) -> Entry:
         agent=root.name or "(no name)",
         service=root.service,
         status="error" if root.failed else "ok",
-        error=error_of(root),
+        error=root.error,
         start=trace.start / 1e6,
         end=trace.end / 1e6,
         time=units.duration(trace.end - trace.start),
     )
-
-
-def error_of(span: Span) -> str:
-    return (span.text(names.ERROR_TYPE) or "error") if span.failed else ""
 
 
 def _prompt(sent: list[codec.Json] | None) -> str:

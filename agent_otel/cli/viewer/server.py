@@ -8,7 +8,6 @@ import errno
 import gc
 import logging
 import socket
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped, unused-
 from agent_otel.cli import terminal
 from agent_otel.cli.viewer import batches, page
 from agent_otel.cli.viewer.comparison import comparison
-from agent_otel.cli.viewer.groups import Group, spans_of
+from agent_otel.cli.viewer.groups import Group
 from agent_otel.cli.viewer.guard import same_site_only
 from agent_otel.cli.viewer.journal import Journal
 from agent_otel.cli.viewer.store import Store
@@ -44,7 +43,7 @@ def serve(host: str, port: int, names: Sequence[str], save: Path | None, megabyt
         store, journal = Store(megabytes * 10**6), None
         if save:
             journal = closing.enter_context(contextlib.closing(Journal(save)))
-            for request in journal.read(_warn):
+            for request in journal.read():
                 store.add(request)
         logging.getLogger("aiohttp.server").addFilter(_in_one_line)
         # Each batch makes thousands of short-lived objects, and each would set off a collection.
@@ -63,10 +62,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigurationError(f"Cannot listen on {host}:{port}: {cause}.") from None
 
 
-def _warn(message: str) -> None:
-    print("agent-otel:", terminal.safe(message), file=sys.stderr)
-
-
 def _in_one_line(record: logging.LogRecord) -> bool:
     """aiohttp logs a traceback for each client that speaks something other than HTTP/1."""
     _, error, _ = record.exc_info or (None, None, None)
@@ -74,7 +69,7 @@ def _in_one_line(record: logging.LogRecord) -> bool:
         return False  # The batch was refused with its reason, or its sender has gone.
     if getattr(error, "code", None) != 400:
         return True
-    _warn(
+    terminal.warn(
         "Refused a request that it cannot read. Send http/protobuf, plain or gzip; not gRPC or TLS."
     )
     return False
@@ -108,8 +103,8 @@ class _Server:
         try:
             site = web.SockSite(runner, listener)
             await site.start()
-            print(f"Open {site.name} to see your runs. Send OTLP/HTTP to the same address.")
-            sys.stdout.flush()
+            advice = "Send OTLP/HTTP to the same address."
+            print(f"Open {site.name} to see your runs. {advice}", flush=True)
             await self._keep_reading()
         finally:
             await runner.cleanup()
@@ -134,7 +129,7 @@ class _Server:
 
     def _report(self, problem: str) -> None:
         self._problem = f"{time.strftime('%H:%M:%S')} {problem}"
-        _warn(problem)
+        terminal.warn(problem)
 
     async def _receive(self, request: web.Request) -> web.Response:
         if request.content_type not in _READERS:
@@ -202,7 +197,7 @@ class _Server:
         """A trace as OTLP JSON. With a span, the runs that it is not in are left out."""
         group = self._group(request.match_info["trace"])
         wanted = group.run_with(request.match_info.get("span", ""))
-        others = {s.id for run in group.runs if wanted and run is not wanted for s in spans_of(run)}
+        others = {s.id for run in group.runs if wanted and run is not wanted for s in run.all_spans}
         return web.Response(
             body=batches.joined(self._store.batches_of(group), without=others),
             content_type=_JSON,

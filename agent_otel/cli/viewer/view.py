@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from agent_otel.cli import summary
 from agent_otel.cli.viewer import blocks, conversation, listing, waterfall
 from agent_otel.cli.viewer.blocks import Block
-from agent_otel.cli.viewer.groups import Group, address, spans_of
+from agent_otel.cli.viewer.groups import Group, address
 from agent_otel.core.codec import Json
 from agent_otel.telemetry import attributes as names
 from agent_otel.traces import units
@@ -26,7 +26,7 @@ def view_of(group: Group) -> Json:
         "entry": listing.trace_entry(group.traces[0]),
         "rows": list(waterfall.rows(group, turns)),
         "runs": [_run(run, turns) for run in group.runs],
-        "totals": summary.totals(group.runs)[1],
+        "totals": summary.tables(group.runs),
         "legend": summary.LEGEND,
     }
 
@@ -35,7 +35,7 @@ def _run(run: Run, turns: Mapping[Span, Turn]) -> Json:
     findings = findings_of(run)
     return {
         "entry": listing.run_entry(run, findings),
-        "spans": [address(span) for span in spans_of(run)],
+        "spans": [address(span) for span in run.all_spans],
         "cached": units.percent(run.totals.cache_share),
         "findings": [
             {"kind": finding.kind, "address": address(finding.span), "message": finding.message}
@@ -43,8 +43,7 @@ def _run(run: Run, turns: Mapping[Span, Turn]) -> Json:
         ],
         "scores": [
             {"address": address(score.span), "verdict": score.verdict, "why": score.explanation}
-            for each in run.family
-            for score in each.scores
+            for score in run.scores
         ],
         "notices": list(_notices(run, turns)),
         "steps": list(conversation.steps(run, turns)),

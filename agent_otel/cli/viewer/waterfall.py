@@ -66,7 +66,7 @@ def rows(group: Group, turns: Mapping[Span, Turn]) -> Iterator[Row]:
                 content = list(_model_content(turns[span], tool_names))
             elif span in tools:
                 content = list(_tool_content(tools[span]))
-            used = sums.get(span)
+            used = units.sums(sums[span]) if span in sums else None
             yield Row(
                 address=address(span),
                 depth=span.depth,
@@ -80,8 +80,8 @@ def rows(group: Group, turns: Mapping[Span, Turn]) -> Iterator[Row]:
                 is_fault=_is_fault(span, turns),
                 failover=next_models.get(span, ""),
                 note=row.note,
-                tokens=_tokens(used) if used else "",
-                cost=units.sum_of(used.cost_usd, units.dollars) if used else "",
+                tokens=f"{used.tokens_in} / {used.tokens_out}" if used else "",
+                cost=used.cost if used else "",
                 blocks=[*blocks.of_error(span), *content],
                 tables=list(_tables(span, origin, _shown_as_content(span, turns, tools))),
                 links=["/".join(link) for link in span.links],
@@ -102,22 +102,8 @@ def _sums(spans: list[Span], turns: Mapping[Span, Turn]) -> dict[Span, Totals]:
         if span in turns and not turns[span].call.refused:
             sums.setdefault(span, Totals()).add([turns[span].call])
         if span.parent and (own := sums.get(span)):
-            above = sums.setdefault(span.parent, Totals())
-            for part, whole in (
-                (own.input_tokens, above.input_tokens),
-                (own.output_tokens, above.output_tokens),
-                (own.cost_usd, above.cost_usd),
-            ):
-                whole.known += part.known
-                whole.parts += part.parts
-                whole.gaps += part.gaps
+            sums.setdefault(span.parent, Totals()).include(own)
     return sums
-
-
-def _tokens(used: Totals) -> str:
-    return " / ".join(
-        units.sum_of(n, units.tokens) for n in (used.input_tokens, used.output_tokens)
-    )
 
 
 def _is_fault(span: Span, turns: Mapping[Span, Turn]) -> bool:

@@ -13,13 +13,14 @@ from agent_otel.telemetry import attributes as names
 from agent_otel.traces import messages, units
 from agent_otel.traces.calls import ModelCall, PastCall
 from agent_otel.traces.conventions import is_ours
-from agent_otel.traces.findings.finding import Finding, between, known_sum, turns_of
+from agent_otel.traces.findings.finding import Finding, known_sum, tools_between, turns_of
 from agent_otel.traces.runs import Run
 
 _LIFETIME = 300 * 10**9
 """Five minutes: the shortest time for which the large providers keep a prefix."""
 _WORTH_CACHING = 2048
-_NEEDS_TWICE_THAT = re.compile("haiku|opus|gemini").search
+_HAS_LONG_MINIMUM = re.compile("haiku|opus|gemini").search
+"""These models may cache nothing shorter than twice `_WORTH_CACHING` tokens."""
 _HOSTS_THAT_REPORT = re.compile(r"(openai|azure|deepseek|googleapis)\.com$").search
 
 _UNKNOWN, _NOTHING = "unknown", "nothing"
@@ -43,10 +44,11 @@ class _Resend:
 
 
 def losses(run: Run) -> Iterator[Finding]:
+    """A prefix that a cache held and lost is a `cache_break`. One never held is `cache_off`."""
     turns = turns_of(run)
-    compactions = [span.start for span in run.spans if span.name == "compact"]
-    unused: dict[str, list[_Resend]] = {}
-    lost: dict[str, list[_Resend]] = {}
+    compactions = [span.start for span in run.compactions]
+    unused: dict[str, list[_Resend]] = {}  # By model.
+    lost: dict[str, list[_Resend]] = {}  # By cause.
     for before, call in zip([None, *turns], turns, strict=False):
         since = before.span.start if before else 0
         if not _reports_caching(call) and not (before and _cached(before)):
@@ -62,6 +64,7 @@ def losses(run: Run) -> Iterator[Finding]:
             cause = _cause(before, call)
             if held := _held(before, cause):
                 loss = _Resend(call, min(loss.tokens, held - _read(call)))
+                # With no change to blame, it takes the loss of half of what was held.
                 if loss.tokens >= (held if cause in (_UNKNOWN, _NOTHING) else _WORTH_CACHING) / 2:
                     lost.setdefault(cause, []).append(loss)
             elif cause != "model":
@@ -73,7 +76,7 @@ def losses(run: Run) -> Iterator[Finding]:
     if carried := _unused_between_runs(run, turns[0]) if turns else None:
         unused.setdefault(carried.call.label, []).insert(0, carried)
     for label, resends in unused.items():
-        times = len(resends) + (resends[0] is carried)
+        times = len(resends) + (resends[0] is carried)  # That one stands for two.
         if times > 1 and not any(_cached(call) for call in turns if call.label == label):
             yield _cache_off(resends, times)
 
@@ -148,7 +151,7 @@ def _reports_caching(call: ModelCall) -> bool:
 
 def _loss(before: Usage, call: ModelCall) -> _Resend | None:
     shared = min(before.input_tokens or 0, call.usage.input_tokens or 0)
-    shortest = _WORTH_CACHING * (2 if _NEEDS_TWICE_THAT(call.model) else 1)
+    shortest = _WORTH_CACHING * (2 if _HAS_LONG_MINIMUM(call.model) else 1)
     unread = shared - _read(call)
     return _Resend(call, unread) if shared >= shortest and unread >= _WORTH_CACHING / 2 else None
 
@@ -169,7 +172,7 @@ def _continues(run: Run, before: ModelCall, call: ModelCall) -> bool:
     shrank = (call.usage.input_tokens or 0) < 0.8 * (before.usage.input_tokens or 0)
     if shrank or call.label != before.label or call.span.start < before.span.end:
         return False
-    if before.finish_reason == "tool_call" or between(run.own_tool_calls, before, call):
+    if before.finish_reason == "tool_call" or tools_between(run, before, call):
         return True
     earlier, later = before.sent, call.sent
     return bool(earlier and later and later[: len(earlier)] == earlier)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
 
 import attrs
 
-from agent_otel.traces import units
-from agent_otel.traces.calls import ModelCall
+from agent_otel.traces import conventions, units
+from agent_otel.traces.calls import BY_START, ModelCall, ToolCall
 from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span
 
@@ -43,22 +42,12 @@ def turns_of(run: Run) -> list[ModelCall]:
         if call.usage.input_tokens
         and not call.span.failed
         and not call.is_embedding
-        and not (call.span.parent and call.span.parent.name == "compact")
+        and not conventions.is_compaction(call.span.parent)
     ]
 
 
-class _Call(Protocol):
-    @property
-    def span(self) -> Span: ...
-
-
-C = TypeVar("C", bound=_Call)
-
-
-def between(calls: Sequence[C], before: ModelCall, after: ModelCall) -> Sequence[C]:
-    """Those of `calls`, which are in order, that began from one model call up to another."""
-    low, high = (
-        bisect.bisect_left(calls, edge.span.start, key=lambda call: call.span.start)
-        for edge in (before, after)
-    )
+def tools_between(run: Run, before: ModelCall, after: ModelCall) -> list[ToolCall]:
+    """A run's own tool calls that began from one model call up to another."""
+    calls = run.own_tool_calls
+    low, high = (bisect.bisect_left(calls, c.span.start, key=BY_START) for c in (before, after))
     return calls[low:high]

@@ -6,13 +6,10 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
-from agent_otel.core import codec
 from agent_otel.telemetry import attributes as names
-from agent_otel.traces import conventions, units
-from agent_otel.traces.calls import ModelCall, ToolCall
-from agent_otel.traces.findings.finding import Finding, between, known_sum, price, turns_of
+from agent_otel.traces import conventions, messages, units
+from agent_otel.traces.calls import BY_START, ModelCall, ToolCall
+from agent_otel.traces.findings.finding import Finding, known_sum, price, tools_between, turns_of
 from agent_otel.traces.runs import Run
 from agent_otel.traces.tree import Span
 
@@ -24,12 +21,12 @@ _SHORT_CHARACTERS = 500
 
 def repeated_calls(run: Run) -> Iterator[Finding]:
     again: dict[str, dict[ToolCall, int]] = {}
-    seen: dict[tuple[str, bytes], int] = {}
+    seen: dict[tuple[str, str | None], int] = {}
     for call in run.own_tool_calls:
         # Our own captured arguments may be cut or redacted, and so look alike when they differ.
         repeats = int(call.span.number(names.TOOL_REPEATS) or 0)
         if not conventions.is_ours(call.span) and isinstance(call.arguments, dict):
-            key = call.name, msgspec.json.encode(codec.to_builtins(call.arguments), order="sorted")
+            key = call.name, messages.canonical(call.arguments)
             repeats = seen[key] = seen.get(key, -1) + 1
         if repeats:
             again.setdefault(call.name, {})[call] = repeats
@@ -71,7 +68,7 @@ def search_misses(run: Run) -> Iterator[Finding]:
 def _steps_spent(run: Run, spans: list[Span]) -> tuple[float | None, float]:
     """The dollars and seconds of these spans, and of the model calls that asked for them."""
     calls = run.own_model_calls
-    places = (bisect.bisect(calls, s.start, key=lambda call: call.span.start) for s in spans)
+    places = (bisect.bisect(calls, s.start, key=BY_START) for s in spans)
     askers = [calls[at - 1] for at in set(places) if at]
     time = sum(span.length for span in {*spans, *(call.span for call in askers)})
     return known_sum([call.cost_usd for call in askers]), time / 1e9
@@ -85,7 +82,7 @@ def large_results(run: Run) -> Iterator[Finding]:
         growth = sizes[at] - sizes[at - 1] - (before.usage.output_tokens or 0)
         if growth < _LARGE_TOKENS or before.label != after.label:
             continue
-        if not (calls := between(run.own_tool_calls, before, after)):
+        if not (calls := tools_between(run, before, after)):
             continue
         if all(map(_is_short, calls)):
             continue  # Something else was added, such as the user's next message.
