@@ -19,8 +19,10 @@ from agent_otel import AgentError, ConfigurationError, ProviderError
 from agent_otel.celery import AgentQueue
 from agent_otel.testing import FakeProvider, call
 
-from ..export.servers import ROOT, Receiver, eventually, free_port
+from ..export.servers import ROOT, Receiver, eventually, free_port, slow
 from ..runtime.support import scripted
+
+pytestmark = slow
 
 
 class Backend:
@@ -118,9 +120,11 @@ def test_gunicorn_workers_forked_after_setup_answer_and_export_every_trace(backe
     )
 
     def ask(_):
-        return httpx.post(f"http://127.0.0.1:{port}/ask", json={"prompt": "41?"}, timeout=60).json()
+        return client.post(f"http://127.0.0.1:{port}/ask", json={"prompt": "41?"}).json()
 
-    with ThreadPoolExecutor(8) as pool:
+    # A connection that is kept would stay with one worker.
+    client = httpx.Client(headers={"connection": "close"}, timeout=60)
+    with client, ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(ask, range(24)))
     server.terminate()
     server.wait(60)
