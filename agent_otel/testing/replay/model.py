@@ -11,7 +11,7 @@ import attrs
 
 from agent_otel.core.errors import ContextOverflow
 from agent_otel.core.messages import Message, Prompt, Text
-from agent_otel.core.model import ModelInfo, ModelRequest, Price
+from agent_otel.core.model import ModelInfo, ModelRequest
 from agent_otel.core.records import ModelAnswered, Prefix
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import Usage
@@ -19,7 +19,7 @@ from agent_otel.runtime.run import Run, current
 from agent_otel.telemetry import attributes as names
 from agent_otel.testing.replay.comparison import begins_with, compare, departure
 from agent_otel.testing.replay.messages import read_messages
-from agent_otel.testing.replay.reading import naming_the_file, whole_number
+from agent_otel.testing.replay.reading import failure_of, naming_the_file, whole_number
 from agent_otel.testing.replay.recordings import Recording, Turn, read_recordings
 from agent_otel.testing.script import ScriptError, stream
 from agent_otel.traces import messages
@@ -35,7 +35,6 @@ class Replay:
     """
 
     supports_tool_search = True
-    price: Price | None = None
 
     def __init__(self, path: str | os.PathLike[str], run: str | None, strict: bool) -> None:
         with naming_the_file(path):
@@ -73,8 +72,7 @@ class Replay:
         turn = self._upcoming()
         sized = turn and (turn.span if turn.is_summary else turn.compaction)
         window = whole_number(sized, names.CONTEXT_WINDOW) if sized else None
-        list_prices = self.model not in self._unpriced
-        return ModelInfo(price=self.price, list_prices=list_prices, context_window=window)
+        return ModelInfo(list_prices=self.model not in self._unpriced, context_window=window)
 
     @property
     def remaining(self) -> int:
@@ -123,6 +121,7 @@ class Replay:
         call_id = run.parent_call.call_id if run.parent_call else None
         if same_call := [r for r in found if r.call_id == call_id]:
             return same_call
+        # The first run to begin is the recorded one, even if its agent has been renamed.
         return found if found or self._playing else self._candidates(None)
 
     def _claim(self, run: Run | None, request: ModelRequest) -> Recording:
@@ -156,7 +155,7 @@ class Replay:
             raise departure(place, f"the recorded run had ended ({ending}) before this step.")
         if self._strict and not compacting:
             compare(recording, turn, request, run)
-        error = turn.failure()
+        error = failure_of(turn.span)
         if error and not isinstance(error, ContextOverflow):
             recording.failed_again = True
             raise error

@@ -7,7 +7,6 @@ import os
 import attrs
 
 from agent_otel.core.codec import Json
-from agent_otel.core.errors import ProviderError
 from agent_otel.core.messages import Message
 from agent_otel.core.results import ModelResponse
 from agent_otel.runtime.answers import is_empty
@@ -55,9 +54,6 @@ class Turn:
     def is_asked_again(self) -> bool:
         """Then the next request has nothing new but the library's own words and cuts."""
         return self.is_empty or overflowed(self.span)
-
-    def failure(self) -> ProviderError | None:
-        return failure_of(self.span)
 
 
 @attrs.define(eq=False)
@@ -107,7 +103,7 @@ class Recording:
         if self._is_excused:
             return []
         owed = (turn for turn in self.turns[self.played :] if not turn.is_summary)
-        return [turn for turn in owed if turn.answer or (turn.failure() and not self.failed_again)]
+        return [t for t in owed if t.answer or (failure_of(t.span) and not self.failed_again)]
 
     @property
     def _is_excused(self) -> bool:
