@@ -12,6 +12,7 @@ from agent_otel import (
     BudgetExceeded,
     ConfigurationError,
     Message,
+    ModelRequest,
     ModelResponse,
     Price,
     ProviderError,
@@ -96,6 +97,13 @@ async def test_calls_stream_once_each_under_their_own_ids():
     first, second = stream.result.steps[0].tool_calls
     assert [e.tool_call_id for e in events] == [first.id, second.id]
     assert [e.text for e in events] == ['{"order":1}', '{"order":2}']
+
+
+async def test_the_estimate_follows_a_history_that_was_cut_in_the_middle():
+    model, cache, last = ScriptedModel(lambda _: "ok"), {}, Message.user("Go on")
+    requests = [ModelRequest((Message.user(text), last), cache=cache) for text in ("x" * 4000, "x")]
+    long, short = [(await model.complete(request)).usage.input_tokens for request in requests]
+    assert long > 1000 and short < 10
 
 
 async def test_an_exception_after_text_cuts_the_stream():
