@@ -60,6 +60,7 @@ class Sources:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.gaps: list[str] = []
+        _collect_rarely()
 
     def traces(self, sources: Sequence[str]) -> list[Trace]:
         paths, ids = self._split(sources)
@@ -80,7 +81,7 @@ class Sources:
         if len(shares) == 1:
             results = [_digest_share(digest, shares[0])]
         else:
-            with multiprocessing.Pool(len(shares)) as pool:
+            with multiprocessing.Pool(len(shares), _collect_rarely) as pool:
                 results = pool.map(functools.partial(_digest_share, digest), shares)
         self.gaps += dict.fromkeys(gap for _, gaps in results for gap in gaps)
         return [result for result, _ in results]
@@ -132,10 +133,13 @@ def _can_be_read_twice(source: str) -> bool:
 
 def _digest_share(digest: Callable[[Iterator[Run]], T], share: Share) -> tuple[T, list[str]]:
     """The result, and what was left out."""
-    # Spans come by the million, and by default Python looks for garbage after every few hundred.
-    gc.set_threshold(20_000)
     gaps: list[str] = []
     return digest(stream_runs(share.traces(gaps.append))), gaps
+
+
+def _collect_rarely() -> None:
+    """Spans come by the million, and by default Python looks for garbage every few hundred."""
+    gc.set_threshold(100_000)
 
 
 def _progress(text: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping
@@ -31,7 +32,7 @@ _FINISH_REASONS = {
 }
 
 
-class ModelCall(msgspec.Struct, frozen=True, eq=False):
+class ModelCall(msgspec.Struct, frozen=True, eq=False, dict=True):
     """One call of a model, retries included. None is unknown.
 
     `span` is the first of `spans`, which all report this call. `attributes` joins theirs.
@@ -71,20 +72,20 @@ class ModelCall(msgspec.Struct, frozen=True, eq=False):
         reason = reasons[0].lower() if reasons else ""
         return _FINISH_REASONS.get(reason, reason)
 
-    @property
+    @functools.cached_property
     def sent(self) -> list[Json] | None:
         """Our own spans hold only the new messages: those from `agent_otel.input.offset` on."""
         return self._read(messages.sent)
 
-    @property
+    @functools.cached_property
     def answered(self) -> list[Json] | None:
         return self._read(messages.answered)
 
-    @property
+    @functools.cached_property
     def instructions(self) -> str | None:
         return self._read(messages.instructions)
 
-    @property
+    @functools.cached_property
     def tools_offered(self) -> list[Json] | None:
         return self._read(messages.tools_offered)
 

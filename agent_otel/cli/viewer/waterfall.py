@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -170,7 +170,7 @@ def _tables(span: Span, origin: int, shown: set[str]) -> Iterator[Table]:
     for event in span.events:
         after = units.duration(max(event.time - span.start, 0))
         yield _table(f"{event.name or 'event'} after {after}", event.attributes)
-    yield _table("Attributes", {k: v for k, v in span.attributes.items() if k not in shown})
+    yield _table("Attributes", span.attributes, without=shown)
     facts = {
         "span id": span.id,
         "parent id": span.parent_id,
@@ -182,5 +182,5 @@ def _tables(span: Span, origin: int, shown: set[str]) -> Iterator[Table]:
     yield _table("Span", {name: fact for name, fact in facts.items() if fact})
 
 
-def _table(title: str, values: Mapping[str, Any]) -> Table:
-    return Table(title, {key: blocks.as_text(value) for key, value in values.items()})
+def _table(title: str, values: Mapping[str, Any], without: Container[str] = ()) -> Table:
+    return Table(title, {k: blocks.as_text(v) for k, v in values.items() if k not in without})
