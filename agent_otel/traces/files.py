@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -80,7 +81,10 @@ class Place:
 
 def _as_utf8(data: bytes) -> bytes:
     encoding = json.detect_encoding(data)
-    return data if encoding == "utf-8" else data.decode(encoding).encode()
+    if encoding == "utf-8":
+        return data
+    # Unlike `decode`, this accepts a file that ends in the middle of a character.
+    return codecs.getincrementaldecoder(encoding)().decode(data).encode()
 
 
 @attrs.frozen
@@ -99,7 +103,8 @@ class Piece:
         with _naming(place.path):
             spans = parse_spans(whole, place.lines_before)
         for number in torn:
-            report(f"line {place.lines_before + number} of {place.path} is cut short")
+            line = place.lines_before + number
+            report(f"line {line} of {place.path} is cut short, and was left out")
         return spans
 
 

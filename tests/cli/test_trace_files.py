@@ -168,7 +168,7 @@ def test_a_line_may_be_torn_at_any_byte_and_others_may_follow(tmp_path, after):
         gaps = []
         [trace] = read_traces(path, report=gaps.append)
         assert tree(trace) == [(0, "root"), (1, "child")][: 2 if after else 1], line[:size]
-        assert gaps == [f"line 2 of {path} is cut short"]
+        assert gaps == [f"line 2 of {path} is cut short, and was left out"]
 
 
 @pytest.mark.parametrize("command", [["show"], ["runs"], ["runs", "--by", "agent"]])
@@ -176,13 +176,17 @@ def test_the_commands_say_which_lines_were_torn(tmp_path, cli, failure, command)
     line = json.dumps(document(chat(1, "m", None, (0, 1), (100, 10))))
     (tmp_path / "a.jsonl").write_text(f"{line}\n" * 500 + line[:-9])
     (tmp_path / "b.jsonl").write_text(line[:-9])
-    gaps = [
-        f"line {n} of {tmp_path / name}.jsonl is cut short" for n, name in [(501, "a"), (1, "b")]
-    ]
+    places = [f"501 of {tmp_path}/a.jsonl", f"1 of {tmp_path}/b.jsonl"]
+    gaps = [f"line {place} is cut short, and was left out" for place in places]
     *shown, first, second = cli(*command, tmp_path).splitlines()
     assert "100" in "".join(shown) and [first, second] == [f"Incomplete: {gap}." for gap in gaps]
     assert cli(*command, tmp_path, "--json")["left_out"] == gaps
     assert "cut short at line 1" in failure(*command, tmp_path / "b.jsonl")
+
+
+def test_utf_16_may_be_torn_inside_a_character(read):
+    with pytest.warns(UserWarning, match="line 2 of"):
+        assert len(read(f"{TEXT}\n{TEXT}".encode("utf-16")[:-41])) == 1
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
