@@ -6,7 +6,7 @@ import mimetypes
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import msgspec
@@ -174,8 +174,11 @@ Role = Literal["user", "assistant", "tool"]
 Prompt = str | Sequence[str | Attachment]
 
 
-def _parts(parts: Iterable[Part]) -> tuple[Part, ...]:
-    return tuple(parts)
+if TYPE_CHECKING:
+
+    def _parts(parts: Iterable[Part]) -> tuple[Part, ...]: ...
+else:
+    _parts = tuple
 
 
 class Record(msgspec.Struct, frozen=True):

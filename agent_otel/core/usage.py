@@ -7,10 +7,6 @@ import operator
 import attrs
 
 
-def _add(a: int | None, b: int | None) -> int | None:
-    return b if a is None else a if b is None else a + b
-
-
 @attrs.frozen
 class Usage:
     """Tokens. Input includes the cache and output includes reasoning; None is unknown."""
@@ -23,13 +19,8 @@ class Usage:
 
     def __add__(self, other: Usage) -> Usage:
         """The sum of what is known."""
-        return Usage(
-            _add(self.input_tokens, other.input_tokens),
-            _add(self.output_tokens, other.output_tokens),
-            _add(self.cache_read_tokens, other.cache_read_tokens),
-            _add(self.cache_write_tokens, other.cache_write_tokens),
-            _add(self.reasoning_tokens, other.reasoning_tokens),
-        )
+        pairs = zip(_counts(self), _counts(other), strict=True)
+        return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
 
 
 NO_USAGE = Usage()

@@ -78,7 +78,8 @@ class Translator:
                 if turn.source == self._wire.source:  # Repeat what it was sent before this reply.
                     sent += self._user_if_needed()
                 sent += self._reply(turn)
-                self._needs_user = bool(sent) and self._is_finished_reply(sent[-1])
+                is_last_word = sent and not self._unanswered
+                self._needs_user = bool(is_last_word) and self._is_finished_reply(sent[-1])
             elif turn.role == "tool":
                 sent += self._results(turn)
                 self._needs_user = False
@@ -89,7 +90,7 @@ class Translator:
         return sent
 
     def _is_finished_reply(self, message: Message) -> bool:
-        if message.role != "assistant" or message.tool_calls:
+        if message.role != "assistant":
             return False
         if message.source is None:
             return True
@@ -127,7 +128,7 @@ class Translator:
                 files = ()
             content = "\n".join(filter(None, texts))
             results[index] = attrs.evolve(result, content=content, attachments=files)
-        yield Message("tool", results)
+        yield _with_parts(message, results)
         if moved:
             yield Message("user", moved)
 
@@ -143,12 +144,14 @@ class Translator:
             yield from self._foreign(message)
         elif message.parts:
             parts = [self._own(p) if type(p) is ToolCall else p for p in message.parts]
-            yield Message("assistant", parts, message.source)
+            yield _with_parts(message, parts)
 
     def _repeats_item(self, message: Message) -> bool:
         """Whether a reply is in the history twice. The ids of its items may go back only once."""
-        natives = [getattr(p, "native", None) for p in message.parts]
-        ids = {native["id"] for native in natives if type(native) is dict and native.get("id")}
+        ids = set()
+        for part in message.parts:
+            if type(native := getattr(part, "native", None)) is dict and native.get("id"):
+                ids.add(native["id"])
         if not ids:
             return False
         ids -= {call.id for call in message.tool_calls}  # These can simply be replaced.
@@ -208,6 +211,11 @@ class Translator:
             return result
         found = tuple(name for name in result.tools_found if name in self._tools.deferred)
         return attrs.evolve(result, tools_found=found or None)
+
+
+def _with_parts(message: Message, parts: Sequence[Part]) -> Message:
+    is_same = tuple(parts) == message.parts
+    return message if is_same else Message(message.role, parts, message.source)
 
 
 def _last_said(message: Message) -> Part | None:

@@ -17,9 +17,12 @@ def separated(reply: ModelResponse, *, may_lack_opening: bool) -> ModelResponse:
 
     Some chat templates write the opening tag into the prompt, so only the closing one comes back.
     """
-    parts = reply.message.parts
-    at, first = next(((at, p) for at, p in enumerate(parts) if type(p) is Text), (0, None))
-    if first is None or "think>" not in first.text:
+    for first in (parts := reply.message.parts):
+        if type(first) is Text:
+            break
+    else:
+        return reply
+    if "think>" not in first.text:
         return reply
     text = first.text.lstrip()
     if text.startswith(_OPEN):
@@ -30,6 +33,7 @@ def separated(reply: ModelResponse, *, may_lack_opening: bool) -> ModelResponse:
         thought, _, answer = text.partition(_CLOSE)
     else:
         return reply
+    at = parts.index(first)
     split: list[Part] = [Reasoning(thought)] if thought else []
     split += [Text(answer.lstrip())] if answer.strip() else []
     message = attrs.evolve(reply.message, parts=[*parts[:at], *split, *parts[at + 1 :]])

@@ -9,9 +9,8 @@ import attrs
 import msgspec
 
 from agent_otel.core import codec
-from agent_otel.core.codec import Json
 from agent_otel.core.memos import is_memo, memos
-from agent_otel.core.messages import Message
+from agent_otel.core.messages import Message, Opaque
 from agent_otel.core.model import ModelRequest, Toolset
 from agent_otel.providers.attachments import Attachments
 from agent_otel.providers.formats import caching
@@ -47,14 +46,14 @@ def with_instruction(wire: Format, encoded: Encoded, text: str) -> Encoded:
 def _tool_list(wire: Format, tools: Toolset, marks: bool) -> ToolList:
     marks = marks and not wire.own_marks
     key = (wire.name, wire.facts, marks)
-    if key not in tools.cache:
+    listed: ToolList | None
+    if (listed := tools.cache.get(key)) is None:
         entries = wire.encode_tools(tools)
         data = codec.encode(entries)
         count = sum(map(caching.is_marked, entries))
         if marks and not count and len(data) >= caching.SHORTEST_PREFIX_BYTES:
             data, count = codec.encode(wire.mark_tools(entries)), 1
-        tools.cache[key] = ToolList(msgspec.Raw(data) if entries else None, count)
-    listed: ToolList = tools.cache[key]
+        listed = tools.cache[key] = ToolList(msgspec.Raw(data) if entries else None, count)
     return listed
 
 
@@ -62,27 +61,24 @@ def _as_it_was_asked(wire: Format, messages: Sequence[Message]) -> Iterator[Mess
     """The history with each instruction of ours in its place, before the reply that it led to."""
     for message in messages:
         if message.source == wire.source:
-            if instruction := memos(message).get("instruction"):
-                yield Message.user(instruction)
+            if Opaque in map(type, message.parts) and (said := memos(message).get("instruction")):
+                yield Message.user(said)
             if not wire.facts.replays_reasoning:
                 message = attrs.evolve(message, source=None)
         yield message
 
 
 def _add_message(wire: Format, encoded: Encoded, message: Message) -> None:
+    items, raw_items = encoded.items, encoded.raw_items
     for item in wire.encode_message(message, encoded):
-        if not encoded.items and wire.opening and item["role"] != "user":
-            _add_item(wire, encoded, wire.opening)
-        _add_item(wire, encoded, item)
-
-
-def _add_item(wire: Format, encoded: Encoded, item: Json) -> None:
-    joined = wire.join(encoded.items[-1], item) if encoded.items else None
-    if joined:
-        del encoded.items[-1], encoded.raw_items[-1]
-    for added in joined or (item,):
-        encoded.items.append(added)
-        encoded.raw_items.append(msgspec.Raw(codec.encode(added)))
+        if not items and wire.opening and item["role"] != "user":
+            items.append(wire.opening)
+        if items and (joined := wire.join(items[-1], item)):
+            del raw_items[len(items) - 1 :]
+            items[-1:] = joined
+        else:
+            items.append(item)
+    raw_items += map(msgspec.Raw, map(codec.encode, items[len(raw_items) :]))
 
 
 class _Transcript:
@@ -109,7 +105,7 @@ class _Transcript:
         for message in self._translator.translate(new):
             if message.source is not None:
                 encoded.answered = len(encoded.items)
-                if any(map(is_memo, message.parts)):
+                if Opaque in map(type, message.parts):
                     message = attrs.evolve(message, parts=filterfalse(is_memo, message.parts))
             _add_message(wire, encoded, message)
         self._seen = messages

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import attrs
+import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.messages import Attachment, Message, Part, Text, ToolCall, ToolResult
@@ -12,8 +13,7 @@ from agent_otel.core.messages import Attachment, Message, Part, Text, ToolCall, 
 NO_RESULT = "This call has no recorded result. It may or may not have run."
 
 
-@attrs.define
-class _Call:
+class _Call(msgspec.Struct):
     call: ToolCall
     result: ToolResult | None = None
 

@@ -98,7 +98,7 @@ class Judge:
         """The error's `messages` show what the model said, unless a validator must pass it."""
         if self._config.validate is None:
             self._keep(answer, answered)
-            self._consumer.commit()
+            self._consumer.commit(answer)
 
     def _keep(self, answer: Message, answered: ModelAnswered | None) -> None:
         cut_calls = [refusal(c, "Not run: the reply was cut short.") for c in answer.tool_calls]

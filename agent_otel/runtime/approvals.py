@@ -44,15 +44,17 @@ Decision = bool | Approve | Deny
 
 async def ask(run: Run, offer: Offer, step: StepSpan) -> None:
     """Have the latest answer's calls wait, if any of them needs approval."""
-    calls = run.state.calls.values()
-    if any(call.request or call.started for call in calls):  # That was settled before.
-        return
+    gated = []
+    for each in run.journal.state.calls.values():
+        if each.request or each.started:  # That was settled before.
+            return
+        tool = offer.tools.get(each.call.name) if each.offered else None
+        if tool and tool.needs_approval and each.call.malformed is None and not each.finished:
+            gated.append((each.call, tool))
     waiting = []
-    for call in (each.call for each in calls if each.offered and not each.finished):
-        tool = offer.tools.get(call.name) if call.malformed is None else None
-        if tool and tool.needs_approval:
-            waits = await tool.requires_approval(call.arguments, RunContext(run))
-            waiting += [call] if waits else []
+    for call, tool in gated:
+        if await tool.requires_approval(call.arguments, RunContext(run)):
+            waiting.append(call)
     if not waiting:
         return
     if not run.consumer.can_pause:

@@ -6,6 +6,7 @@ import threading
 from time import monotonic
 
 import attrs
+import msgspec
 
 from agent_otel.core.model import Model
 from agent_otel.core.process import after_fork
@@ -26,8 +27,7 @@ _outages: dict[object, _Outage] = {}
 _lock = threading.Lock()
 
 
-@attrs.frozen
-class Circuit:
+class Circuit(msgspec.Struct, frozen=True):
     """One model's breaker. Models that state one `identity` share it."""
 
     model: Model

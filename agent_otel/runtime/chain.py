@@ -27,8 +27,8 @@ from agent_otel.runtime.concurrency.threads import Work
 from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.deltas import AnswerStream
-from agent_otel.runtime.middleware import overridden, wrapped
-from agent_otel.runtime.model_call import ModelCall, no_price
+from agent_otel.runtime.middleware import wrapped
+from agent_otel.runtime.model_call import ModelCall, check_price
 from agent_otel.runtime.run import Run
 from agent_otel.runtime.watch.chat import Target
 from agent_otel.telemetry import cost
@@ -46,32 +46,31 @@ class _NotSent(BaseException):
     """Unwinds middleware, which should not take it for a failure."""
 
 
-@attrs.define
 class Answer:
     """A step's answer. `target` and `prefix` are None if middleware gave it with no request."""
 
-    request: ModelRequest
-    """As the model, or else the innermost middleware, got it."""
-    response: ModelResponse = attrs.field(init=False)
+    response: ModelResponse
     target: Target | None = None
     prefix: Prefix | None = None
+
+    def __init__(self, request: ModelRequest) -> None:
+        self.request = request
+        """As the model, or else the innermost middleware, got it."""
 
 
 class _Link:
     """One model of a chain, located for this run."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, info = model, info_of(model)
         self.location, self.problem = None, None
         try:
-            if locate := info_of(model).locate:
-                self.location = locate()
+            if info.locate:
+                self.location = info.locate()
         except ConfigurationError as error:
             self.problem = error
+        self.target = Target(model.provider, model.model, info, self.location)
         self.circuit = breaker.Circuit(model, self.location.identity if self.location else None)
-
-    def target(self) -> Target:
-        return Target(self.model.provider, self.model.model, info_of(self.model), self.location)
 
 
 class Chain:
@@ -81,7 +80,7 @@ class Chain:
         self._config = config
         self._policy = config.failover
         self._run = run
-        self._layers = overridden(config.middleware, "around_model")
+        self._layers = config.model_layers
         first, *backups = map(_Link, models)
         self._links = [first]
         for link in backups:
@@ -90,10 +89,13 @@ class Chain:
             else:
                 self._links.append(link)
         self._current = first
-        if run.ledger.needs_prices():
-            for target in map(_Link.target, self._links):
-                if not cost.has_price(target.seller, target.model, target.info.price):
-                    raise no_price(target)
+
+    async def check_prices(self) -> None:
+        """Load the price list off the event loop, and refuse a budget that it cannot keep."""
+        for link in self._links:
+            if cost.must_load(link.target.seller, link.target.info.price):
+                await Work(cost.load).run()
+            check_price(self._run, link.target)
 
     @property
     def model(self) -> Model:
@@ -104,7 +106,9 @@ class Chain:
         self, request_for: Callable[[Model], Awaitable[ModelRequest]], stream: AnswerStream | None
     ) -> Answer:
         policy, retries = self._policy, self._config.retries
-        waiting = [self._current, *(link for link in self._links if link is not self._current)]
+        waiting = self._links.copy()
+        waiting.remove(self._current)
+        waiting.insert(0, self._current)
         errors: list[ProviderError] = []
         while True:
             link, healthy = self._take(waiting)
@@ -172,9 +176,9 @@ class Chain:
         replanned: bool = False,
     ) -> Answer:
         answer = Answer(await request_for(link.model))
-        ask = self._through_middleware(
-            link, answer, functools.partial(self._call, link, answer, stream, retries)
-        )
+        ask: _Ask = functools.partial(self._call, link, answer, stream, retries)
+        if self._layers:
+            ask = self._through_middleware(link, answer, ask)
         try:
             answer.response = await ask(answer.request)
         except ProviderError as error:
@@ -212,20 +216,19 @@ class Chain:
     ) -> ModelResponse:
         if stream:
             stream.retract()  # A failover, or middleware that asks again, splices no answers.
-        target = link.target()
-        with ModelCall(self._run, target, request, stream) as call:
-            reply = await self._send(call, link, request, stream, retries)
-            for _ in range(MAX_CONTINUATIONS):
-                if reply.finish_reason != "pause" or reply.tool_calls:
-                    break
+        with ModelCall(self._run, link.target, request, stream) as call:
+            reply, pauses = await self._send(call, link, request, stream, retries), 0
+            while reply.finish_reason == "pause" and not reply.tool_calls:
+                if (pauses := pauses + 1) > MAX_CONTINUATIONS:
+                    raise StepLimitReached(
+                        f"The model paused one turn over {MAX_CONTINUATIONS} times."
+                    )
                 self._run.ledger.check(model_call=True)
                 resumed = attrs.evolve(request, messages=(*request.messages, reply.message))
                 reply = _joined(reply, await self._send(call, link, resumed, stream, retries))
-            if reply.finish_reason == "pause" and not reply.tool_calls:
-                raise StepLimitReached(f"The model paused one turn over {MAX_CONTINUATIONS} times.")
             call.response = reply
             breaker.succeeded(link.circuit)
-        answer.request, answer.target, answer.prefix = request, target, call.prefix
+        answer.request, answer.target, answer.prefix = request, link.target, call.prefix
         return reply
 
     async def _send(
@@ -265,13 +268,6 @@ class Chain:
 
     def _is_worth_retrying(self, error: ProviderError) -> bool:
         return not isinstance(error, ContextOverflow) and self._policy.verdict(error) == "retry"
-
-
-async def load_prices(models: Sequence[Model]) -> None:
-    """The price list takes long to load, so that is done once and off the event loop."""
-    targets = (Target(model.provider, model.model, info_of(model)) for model in models)
-    if any(cost.must_load(target.seller, target.info.price) for target in targets):
-        await Work(cost.load).run()
 
 
 async def _noting(answer: Answer, layer: _Ask, request: ModelRequest) -> ModelResponse:

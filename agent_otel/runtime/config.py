@@ -12,7 +12,6 @@ from agent_otel.core.model import Model, Settings
 from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.failover import Failover
 from agent_otel.runtime.journal import ConversationStore
-from agent_otel.runtime.middleware import Middleware
 from agent_otel.runtime.run import RunConfig
 from agent_otel.runtime.toolbox import Toolbox
 from agent_otel.schema.output import OutputSchema
@@ -50,11 +49,12 @@ class AgentConfig:
     settings: Settings
     retries: int
     failover: Failover
-    middleware: tuple[Middleware, ...]
     store: ConversationStore | None
     compaction: Compaction | None
     summarizer: Model | None
     guards: tuple[Callable[..., Any], ...]
     """The `around_run` methods that its middleware overrides."""
+    model_layers: tuple[Callable[..., Any], ...]
+    """The same for `around_model`."""
     warned: set[str] = attrs.Factory(set)
     """The warnings about its models that were logged, so that each is logged once."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-import attrs
+import msgspec
 
-from agent_otel.core.messages import ToolCall
+from agent_otel.core.messages import Message, ToolCall
 from agent_otel.runtime.concurrency.channel import Channel, Stopped
 from agent_otel.runtime.deltas import AnswerStream, Outlet
 from agent_otel.schema.output import OutputSchema
@@ -15,8 +15,7 @@ from agent_otel.schema.output import OutputSchema
 _T = TypeVar("_T")
 
 
-@attrs.frozen
-class CallerSide:
+class CallerSide(msgspec.Struct, frozen=True):
     """The tool call that a run is in. Only an `as_tool()` sub-agent gets its parent's `consumer`,
     and so pauses and stops with it."""
 
@@ -51,14 +50,11 @@ class Consumer:
         """Wait for a stream's reader, before each thing that cannot be undone."""
         if self._channel:
             await self._channel.caught_up()
-        self.raise_if_stopped()
+        if self._stopper and self._stopper.stopped:
+            raise Stopped
 
     def is_stopped(self) -> bool:
         return self._stopper is not None and self._stopper.stopped
-
-    def raise_if_stopped(self) -> None:
-        if self.is_stopped():
-            raise Stopped
 
     def unless_stopped(self, start: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
         return self._stopper.unless_stopped(start) if self._stopper else start()
@@ -75,9 +71,10 @@ class Consumer:
         if self.stream:
             self.stream.settle(text, () if self.answers_for_parent else calls)
 
-    def commit(self) -> None:
-        """Keep what was sent of an answer that is not the final one. A handoff has only that."""
+    def commit(self, answer: Message) -> None:
+        """Show an answer that is not the final one, and let it stand. A handoff has only that."""
         if self.stream:
+            self.show(answer.text, answer.tool_calls)
             if self.answers_for_parent:
                 self.stream.retract()
             self._committed = self.stream.pieces
@@ -88,8 +85,7 @@ class Consumer:
         if self.stream and not self.answers_for_parent:
             self.stream.begin()
             self.stream.pieces = self._committed
-            self.show(text)
-            self.commit()
+            self.commit(Message.assistant(text))
 
     @property
     def shown(self) -> str:

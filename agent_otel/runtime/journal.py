@@ -130,7 +130,7 @@ class Journal:
             self._hand_up(self._parent)
             await self._parent.save()
             return
-        while self.unsaved:
+        while self._store is not None and self.unsaved:
             await asyncio.shield(self._write_soon())
 
     async def save_at_last(self) -> None:

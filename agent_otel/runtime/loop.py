@@ -18,8 +18,8 @@ from agent_otel.runtime import approvals, call_ids
 from agent_otel.runtime.answers import Judge
 from agent_otel.runtime.chain import Chain
 from agent_otel.runtime.compaction.compactor import Compactor
+from agent_otel.runtime.concurrency.channel import Stopped
 from agent_otel.runtime.config import AgentConfig
-from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.outcomes import NOT_RUN, refusal
 from agent_otel.runtime.plan import Offer, Planner
 from agent_otel.runtime.resume import Opening
@@ -36,7 +36,6 @@ class Loop:
     ) -> None:
         self._config = config
         self._run = run
-        self._context: RunContext[Any] = RunContext(run)
         self.planner = planner
         self._chain = chain
         self._consumer = run.consumer
@@ -46,12 +45,13 @@ class Loop:
         self.judge = Judge(config, run)
 
     async def run(self, opening: Opening) -> RunResult[Any]:
+        watcher = self._run.watcher
         await self._consumer.caught_up()
-        with self._context.step(final=self.planner.is_last_step and not opening.decisions) as step:
+        with StepSpan(watcher, self.planner.is_last_step and not opening.decisions) as step:
             result = await self._go_on(step, opening) or await self._step(step)
         while result is None:
             await self._consumer.caught_up()
-            with self._context.step(final=self.planner.is_last_step) as step:
+            with StepSpan(watcher, self.planner.is_last_step) as step:
                 result = await self._step(step)
         return result
 
@@ -80,8 +80,7 @@ class Loop:
             out_of_steps = was_last and bool(self.planner.toolbox.by_name)
             return await self.judge.conclude(answered, cut, out_of_steps)
         run.journal.add(answer, answered)
-        self._consumer.show(answer.text, calls)
-        self._consumer.commit()
+        self._consumer.commit(answer)
         if was_last:
             run.journal.add(*[refusal(call, NOT_RUN) for call in calls])
             raise StepLimitReached(
@@ -110,17 +109,20 @@ class Loop:
             shrink = functools.partial(self._compactor.after_cut, answer.response)
             if not await self._consumer.unless_stopped(shrink):
                 break
-        offer, target = self.planner.offer(answer.request.tools), answer.target
-        response = call_ids.made_distinct(answer.response, self._run, offer)
-        calls = response.tool_calls
-        searches = [call for call in calls if offer.is_search(call)]
-        self.offer = offer
+        self.offer = offer = self.planner.offer(answer.request.tools)
+        response, target = call_ids.made_distinct(answer.response, self._run, offer), answer.target
+        calls, searches, unoffered = response.message.tool_calls, 0, []
+        for call in calls:
+            if offer.is_search(call):
+                searches += 1
+            elif call.name not in offer.tools:
+                unoffered.append(call.id)
         return ModelAnswered(
             response,
             target.provider if target else None,
             target.model if target else None,
-            tuple(c.id for c in calls if c.name not in offer.tools and c not in searches),
-            bool(calls) and searches == calls,
+            tuple(unoffered),
+            0 < searches == len(calls),
             answer.prefix,
             offer is not self.planner.everything,
         )
@@ -130,13 +132,14 @@ class Loop:
         return self.planner.request(model, self._consumer.stream)
 
     async def _call_tools(self, step: StepSpan, may_end: bool = True) -> RunResult[Any] | None:
-        run, batch = self._run, Batch(self._run, self.offer)
+        run, state, batch = self._run, self._run.state, Batch(self._run, self.offer)
         await approvals.ask(run, self.offer, step)
-        if not run.state.pending():
+        if not state.pending():
             await batch.run()
-        if run.state.pending():
+        if state.pending():
             return run.outcome(StopReason.APPROVAL)
-        self._consumer.raise_if_stopped()
+        if self._consumer.is_stopped():
+            raise Stopped
         if may_end and (ending := batch.ending()):
             text, output = ending
             return await self.judge.accept(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-import zlib
 from typing import Self
+from zlib import crc32
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import Message, Text, ToolResult
-from agent_otel.core.model import ModelRequest, Toolset
-from agent_otel.core.records import ModelAnswered, Prefix
+from agent_otel.core.model import ModelRequest
+from agent_otel.core.records import Prefix
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import NO_USAGE, Usage, believable
 from agent_otel.runtime.deltas import AnswerStream
@@ -51,13 +51,10 @@ class ModelCall:
     def __enter__(self) -> Self:
         run, target = self._run, self._target
         run.ledger.check(model_call=True)
-        # Asked first, so that loading the price list is never counted as the model's time.
-        priced = has_price(target.seller, target.model, target.info.price)
-        if not priced and run.ledger.needs_prices():
-            raise no_price(target)
+        check_price(run, target)
         if self._stream:
             self._stream.chunks, self._stream.reported = Chunks(), NO_USAGE
-        self.prefix = _prefix(self._request, len(self._request.messages))
+        self.prefix = _prefix(self._request)
         self.watched = ChatSpan(run.watcher, target, self._request, self._cache_break())
         return self
 
@@ -67,54 +64,55 @@ class ModelCall:
             self.bill(response.usage, response.model, response.service_tier)
         elif self.in_flight and isinstance(error, (asyncio.CancelledError, GeneratorExit)):
             self.bill(stream.reported if stream else NO_USAGE, cut_off=True)
-        answer = response if error is None else None
-        was_stopped = stream and error and not isinstance(error, Exception)
-        shown = Message.assistant(stream.shown) if was_stopped and stream and stream.shown else None
-        chunks = stream.chunks if stream else None
-        self.watched.end(answer, error, self._usage, self._cost, chunks, shown)
+        seen = None
+        if stream and error and not isinstance(error, Exception) and stream.shown:
+            seen = Message.assistant(stream.shown)
+        answer, chunks = response if error is None else None, stream.chunks if stream else None
+        self.watched.end(answer, error, self._usage, self._cost, chunks, seen)
 
     def _cache_break(self) -> str | None:
         """What has changed ahead of the new messages since the conversation's last answer."""
-        last: ModelAnswered | None = self._run.state.answered
-        if last is None or last.prefix is None or self._run.watcher.compacting:
+        last, watcher = self._run.journal.state.answered, self._run.watcher
+        if last is None or last.prefix is None or watcher.compacting:
             return None
-        before, messages, seen = last.prefix, self._request.messages, self._run.watcher.last_sent
-        if self.prefix.time - before.time > _CACHE_SECONDS:  # There was no cache left to break.
+        before, now, messages = last.prefix, self.prefix, self._request.messages
+        if now.time - before.time > _CACHE_SECONDS:  # There was no cache left to break.
             return None
-        if (last.provider, last.model) != (self._target.provider, self._target.model):
+        if last.model != self._target.model or last.provider != self._target.provider:
             return "model"
-        if before.tools != self.prefix.tools:
+        if before.tools != now.tools:
             return "tools"
-        if before.instructions != self.prefix.instructions:
+        if before.instructions != now.instructions:
             return "instructions"
-        if len(seen) == before.length:
-            return None if messages[: len(seen)] == seen else "history"
-        if len(messages) < before.length:
-            return "history"
-        return (
-            None
-            if _prefix(self._request, before.length).first_and_last == before.first_and_last
-            else "history"
+        start = messages[: before.length]
+        if len(watcher.last_sent) == before.length:
+            return None if start == watcher.last_sent else "history"
+        is_same = len(start) == before.length and _ends_crc(start) == before.first_and_last
+        return None if is_same else "history"
+
+
+def check_price(run: Run, target: Target) -> None:
+    # Asked even with no budget, so that loading the price list never counts as the model's time.
+    if not has_price(target.seller, target.model, target.info.price) and run.ledger.needs_prices():
+        raise ConfigurationError(
+            f"A cost budget needs a price, and none is known for {target.provider}:{target.model}. "
+            "Give the model price=Price(...), or install agent-otel's `cost` extra."
         )
 
 
-def no_price(target: Target) -> ConfigurationError:
-    return ConfigurationError(
-        f"A cost budget needs a price, and none is known for {target.provider}:{target.model}. "
-        "Give the model price=Price(...), or install agent-otel's `cost` extra."
-    )
+def _prefix(request: ModelRequest) -> Prefix:
+    messages, tools = request.messages, request.tools
+    if (tools_crc := tools.cache.get(Prefix)) is None:
+        seen = [(tool.name, tool.description, tool.parameters) for tool in tools.loaded]
+        hosted = [tool.definitions for tool in tools.hosted]
+        tools_crc = tools.cache[Prefix] = crc32(codec.encode([seen, [*tools.deferred], hosted]))
+    instructions = crc32((request.instructions or "").encode("utf-8", "replace"))
+    return Prefix(instructions, tools_crc, len(messages), _ends_crc(messages), int(time.time()))
 
 
-def _prefix(request: ModelRequest, length: int) -> Prefix:
-    messages = request.messages
-    ends = _gist(messages[0]) + _gist(messages[length - 1]) if length else ""
-    return Prefix(
-        _crc(request.instructions or ""),
-        _tools_crc(request.tools),
-        length,
-        _crc(ends),
-        int(time.time()),
-    )
+def _ends_crc(messages: tuple[Message, ...]) -> int:
+    ends = _gist(messages[0]) + _gist(messages[-1]) if messages else ""
+    return crc32(ends.encode("utf-8", "replace"))
 
 
 def _gist(message: Message) -> str:
@@ -124,15 +122,3 @@ def _gist(message: Message) -> str:
         if type(part) is ToolResult:
             return part.content[:500]
     return message.role
-
-
-def _tools_crc(tools: Toolset) -> int:
-    if _tools_crc not in tools.cache:
-        seen = [(tool.name, tool.description, tool.parameters) for tool in tools.loaded]
-        hosted = [tool.definitions for tool in tools.hosted]
-        tools.cache[_tools_crc] = zlib.crc32(codec.encode([seen, [*tools.deferred], hosted]))
-    return int(tools.cache[_tools_crc])
-
-
-def _crc(text: str) -> int:
-    return zlib.crc32(codec.clean(text).encode())

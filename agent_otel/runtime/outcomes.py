@@ -72,7 +72,7 @@ def note_unknown(run: Run, call: CallState) -> None:
 
 def earlier_try(run: Run, tool: Tool, call: ToolCall) -> OutcomeUnknown | None:
     """The same call from earlier in the run, if nobody knows whether it acted."""
-    for unknown in run.state.run.unknown:
+    for unknown in run.journal.state.run.unknown:
         if unknown.name == call.name and tool.same_arguments(unknown.arguments, call.arguments):
             return unknown
     return earlier_try(run.parent, tool, call) if run.parent else None

@@ -77,10 +77,10 @@ class Planner:
 
     @property
     def is_last_step(self) -> bool:
-        return self._run.state.run.steps_used >= self._config.max_steps - 1
+        return self._run.journal.state.run.steps_used >= self._config.max_steps - 1
 
     def request(self, model: Model, deltas: Deltas | None) -> ModelRequest:
-        view = self._run.state.view()
+        view = self._run.journal.state.view()
         tools = self._found.toolset(model, view)
         self._planned.add(tools)
         return ModelRequest(
@@ -111,6 +111,8 @@ class Planner:
         choice, tools = self._config.tool_choice, self.toolbox.by_name
         if choice == "none" or (tools and self.is_last_step):
             return "none"
+        if choice is None:
+            return None
         called = self._run.state.run.called
         if choice == "required":
             met = called - {SEARCH_TOOL} if self.everything.search else called

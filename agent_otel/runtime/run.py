@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -62,8 +63,7 @@ class RunConfig:
         return {name: spans.label(value) for name, value in known.items() if value}
 
 
-@attrs.define
-class Place:
+class Place(msgspec.Struct):
     """Where code stands: in a run, and perhaps in one of its tool calls."""
 
     run: Run | None
@@ -76,6 +76,7 @@ current: ContextVar[Place | None] = ContextVar("agent_otel", default=None)
 
 
 _ITS_TEXT = object()
+_ID_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # Odd, so no id repeats; large, so none look alike.
 
 
 def new_id() -> str:
@@ -97,7 +98,8 @@ class Run:
         self.config = config
         self.prompt = prompt
         self.channel = channel
-        self.id = str(options.get("invocation_id") or new_id())
+        self._ids = itertools.count(int.from_bytes(os.urandom(16)), _ID_STRIDE)
+        self.id = str(options.get("invocation_id") or self.new_id())
         self.is_named = bool(options.get("invocation_id"))
         self.deps: Any = options.get("deps")
         self.cancelled = False
@@ -148,6 +150,10 @@ class Run:
     def is_durable(self) -> bool:
         return self.is_named and self.journal.is_kept
 
+    def new_id(self) -> str:
+        """As unique as a random one, without a system call, which lets other threads in."""
+        return f"{next(self._ids) % 2**128:032x}"
+
     def around(self) -> list[Run]:
         """The runs that this one started in, even those that it only links back to."""
         outer = self._outer.run if self._outer else None
@@ -194,7 +200,7 @@ class Run:
         self._trace_headers = spans.origin_of(watcher.span.otel) if watcher.span else {}
         self._place = Place(self, None, self.privacy)
         current.set(self._place)
-        if watcher.has_listeners:
+        if watcher.hearers:
             parents = (parent.id if parent else None, call.id if call else None)
             watcher.emit(events.PromptingAgent(self.id, self.config.name, self.prompt, *parents))
         return self
@@ -214,9 +220,9 @@ class Run:
         watcher.ended(self.prompt, self.result, failure, self.ledger.attempt(), self.ledger.earlier)
         if self.channel:
             self.channel.result = self.result
-        if watcher.has_listeners and self.result:
+        if watcher.hearers and self.result:
             watcher.emit(events.AgentPrompted(self.id, self.result))
-        elif watcher.has_listeners and failure is not None:
+        elif watcher.hearers and failure is not None:
             messages, usage = self.journal.messages(), self.ledger.total().whole_usage
             watcher.emit(events.AgentFailed(self.id, self.prompt, failure, messages, usage))
 
@@ -246,7 +252,7 @@ class RunningCall:
     ) -> None:
         """`counted` says that an earlier attempt already took this call from the budget."""
         self.run = run
-        self.id = new_id()
+        self.id = run.new_id()
         self.call_id = call_id
         self.key = key or self.id
         self.handoff = handoff

@@ -17,7 +17,7 @@ from agent_otel.core.records import Aside
 from agent_otel.core.results import RunResult, StopReason
 from agent_otel.runtime import approvals, ending, outcomes, resume
 from agent_otel.runtime.approvals import Decision
-from agent_otel.runtime.chain import Chain, load_prices
+from agent_otel.runtime.chain import Chain
 from agent_otel.runtime.concurrency.channel import Channel, Stopped
 from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.context import RunContext
@@ -215,8 +215,8 @@ class Session:
 
     async def _begin(self, asked: Message | None) -> resume.Opening:
         run, config = self._run, self._config
-        await load_prices(config.models)
         chain = Chain(config, config.models, run)
+        await chain.check_prices()
         if not self._is_open:
             await self._open()
         planner = await Planner.for_run(config, run)

@@ -7,6 +7,7 @@ with records puts them on a `tool` message with no parts.
 
 from __future__ import annotations
 
+import operator
 import zlib
 from collections.abc import Iterable
 
@@ -32,9 +33,10 @@ Entry = Message | Record
 FREE_SEARCH_STEPS = 5
 """Steps that only search and don't count towards `max_steps`."""
 
+_result_of = operator.attrgetter("result")
 
-@attrs.define
-class CallState:
+
+class CallState(msgspec.Struct):
     """One call of the latest answer."""
 
     call: ToolCall
@@ -61,13 +63,12 @@ class CallState:
         return self.call
 
 
-@attrs.define
-class RunProgress:
+class RunProgress(msgspec.Struct):
     """How far one run has come, over all its attempts."""
 
     started: records.RunStarted | None = None
     prompted: bool = False
-    steps: list[ModelResponse] = attrs.Factory(list)
+    steps: list[ModelResponse] = []
     steps_used: int = 0
     searches: int = 0
     repairs: int = 0
@@ -75,9 +76,9 @@ class RunProgress:
     text: str = ""
     provider: str | None = None
     model: str | None = None
-    called: set[str] = attrs.Factory(set)
+    called: set[str] = set()
     """The tools called in this turn, which is what meets a `tool_choice`."""
-    unknown: list[records.OutcomeUnknown] = attrs.Factory(list)
+    unknown: list[records.OutcomeUnknown] = []
     spending: records.Spending | None = None
     ended: records.RunEnded | None = None
     length: int = 0
@@ -156,7 +157,7 @@ class State:
 
     def _open_results(self) -> tuple[Message, ...]:
         if self._results is None:
-            if not (results := [call.result for call in self.calls.values() if call.result]):
+            if not (results := tuple(filter(None, map(_result_of, self.calls.values())))):
                 return ()
             self._results = Message("tool", results)
         return (self._results,)
@@ -181,11 +182,14 @@ class State:
         if message.role == "user":
             self.task, self.held = message, ()
             return
-        self._answer, self._has_records, self.run.text = message, False, message.text
+        self._answer, self._has_records, self.run.text = message, False, ""
         self.calls = {}
-        for call in message.tool_calls:
-            self.calls[call.id] = CallState(call)
-            self.run.called.add(call.name)
+        for part in message.parts:
+            if type(part) is ToolCall:
+                self.calls[part.id] = CallState(part)
+                self.run.called.add(part.name)
+            elif type(part) is Text:
+                self.run.text += part.text
         if not (self.calls or self.run.started):  # No record will say that this turn is over.
             self.run.called.clear()
 

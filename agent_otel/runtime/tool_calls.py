@@ -7,10 +7,11 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
+import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ToolError, ToolTimeout
@@ -21,7 +22,7 @@ from agent_otel.runtime.concurrency.threads import Work
 from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.outcomes import refusal
 from agent_otel.runtime.plan import Offer
-from agent_otel.runtime.run import Run, RunningCall, new_id
+from agent_otel.runtime.run import Run, RunningCall
 from agent_otel.runtime.state import CallState
 from agent_otel.runtime.toolbox import Delegate
 from agent_otel.runtime.watch.spans import SearchSpan
@@ -31,24 +32,46 @@ from agent_otel.tools.tool import Tool
 UNFINISHED = object()
 """What a sub-agent's tool returns when the sub-agent has paused or was stopped."""
 
+_MALFORMED = "Not run: the arguments were not a valid JSON object"
 _FOUND_AT_MOST = 5
 _NOTHING_FOUND = "No tool matched. Try other words, or go on without one."
+
+
+class _Job(msgspec.Struct, eq=False):
+    """A call, and what the request offered for it."""
+
+    state: CallState
+    tool: Tool | None
+    sub_agent: Delegate | None
+    is_search: bool
+    is_handoff: bool
+    again: bool
+    """An earlier attempt began it."""
+    begun: bool = True
+    """False from when it is first saved as started until its function is called."""
 
 
 class Batch:
     def __init__(self, run: Run, offer: Offer) -> None:
         self._run = run
+        self._journal = run.journal
         self._offer = offer
+        self._jobs = list(map(self._job, run.journal.state.calls.values()))
         self._returned: dict[str, tuple[str, Any]] = {}
-        self._not_begun: dict[str, CallState] = {}
         self._cancellable: set[asyncio.Task[Any] | None] = set()
         self._error: BaseException | None = None
 
+    def _job(self, each: CallState) -> _Job:
+        tool = self._offer.tools.get(each.call.name) if each.offered else None
+        sub_agent, is_search = Delegate.of(tool), self._offer.is_search(each.call)
+        is_handoff = sub_agent is not None and sub_agent.handoff
+        return _Job(each, tool, sub_agent, is_search, is_handoff, each.started)
+
     def ending(self) -> tuple[str, Any] | None:
         """The text and the value of the first result that ends the run."""
-        for each in self._run.state.calls.values():
-            tool, result = self._tool(each), each.result
-            if tool and tool.ends_run and each.key and result and not result.is_error:
+        for job in self._jobs:
+            each, result = job.state, job.state.result
+            if job.tool and job.tool.ends_run and each.key and result and not result.is_error:
                 # An earlier attempt may have run it, and left only the text.
                 text = result.content
                 return self._returned.get(each.call.id) or (text, _as_returned(text))
@@ -56,85 +79,84 @@ class Batch:
 
     async def run(self) -> None:
         """A call stays unfinished if its sub-agent paused, was stopped or took the run over."""
-        run = self._run
-        calls = [call for call in run.state.unfinished() if not self._settle_unrun(call)]
-        for spare in [call for call in calls if self._is_handoff(call)][1:]:
-            run.journal.add(refusal(spare.call, outcomes.NOT_RUN))
-            calls.remove(spare)
+        run, jobs = self._run, list(filter(self._will_run, self._jobs))
+        groups = self._groups(jobs) if len(jobs) != 1 else [jobs]
         if run.ledger.limited:  # All of them, or none.
-            new = [c for c in calls if not (c.started or self._offer.is_search(c.call))]
+            new = [job for group in groups for job in group if not (job.again or job.is_search)]
             run.ledger.check(tool_calls=len(new))
-        for position, group in enumerate(self._groups(calls)):
-            if position and run.consumer.is_stopped():
-                return
-            if position and self._is_handoff(group[0]) and self.ending():
-                run.journal.add(refusal(group[0].call, outcomes.NOT_RUN))
-                continue
+        for position, group in enumerate(groups):
+            if position:
+                ran = groups[position - 1]
+                if run.consumer.is_stopped() or not all(job.state.finished for job in ran):
+                    return
+                if group[0].is_handoff and self.ending():
+                    self._journal.add(refusal(group[0].state.call, outcomes.NOT_RUN))
+                    return
             await self._run_together(group)
-            if not all(call.finished for call in group):
-                return
 
-    def _settle_unrun(self, each: CallState) -> bool:
+    def _will_run(self, job: _Job) -> bool:
         """Finish a call that was denied, or that an earlier process began and cannot repeat."""
+        each = job.state
+        if each.finished:
+            return False
         if (decision := each.decision) and not decision.approved:
             why = f"This call was denied. {decision.reason or ''}".strip()
-            self._run.journal.add(refusal(each.call, why))
-        elif each.started:
-            tool = self._tool(each)
-            resumable = each.sub_agent is not None and Delegate.of(tool)
-            if not (resumable or (tool and tool.idempotent and each.key)):
-                outcomes.give_up(self._run, each)
-        return each.finished
+            self._journal.add(refusal(each.call, why))
+            return False
+        resumable = each.sub_agent is not None and job.sub_agent
+        if job.again and not (resumable or (job.tool and job.tool.idempotent and each.key)):
+            outcomes.give_up(self._run, each)
+            return False
+        return True
 
-    def _groups(self, calls: list[CallState]) -> Iterator[list[CallState]]:
-        """Neighbours run side by side. A sequential tool runs alone, and a handoff last."""
-        if len(calls) == 1:
-            yield calls
-            return
-        for alone, group in itertools.groupby(sorted(calls, key=self._is_handoff), self._is_alone):
+    def _groups(self, jobs: list[_Job]) -> list[list[_Job]]:
+        """Neighbours run side by side. A sequential tool runs alone, and one handoff last."""
+        handoffs = [job for job in jobs if job.is_handoff]
+        for spare in handoffs[1:]:
+            self._journal.add(refusal(spare.state.call, outcomes.NOT_RUN))
+        groups: list[list[_Job]] = []
+        others = (job for job in jobs if not job.is_handoff)
+        for alone, group in itertools.groupby(others, lambda job: job.tool and job.tool.sequential):
             neighbours = list(group)
-            yield from ([call] for call in neighbours) if alone else [neighbours]
+            groups += [[job] for job in neighbours] if alone else [neighbours]
+        return [*groups, handoffs[:1]] if handoffs else groups
 
-    async def _run_together(self, group: list[CallState]) -> None:
-        journal = self._run.journal
-        again = {each.call.id for each in group if each.started}
-        for each in group:
-            if not self._offer.is_search(each.call):
-                self._mark_started(each)
+    async def _run_together(self, group: list[_Job]) -> None:
+        journal, loop = self._journal, asyncio.get_running_loop()
+        for job in group:
+            if not job.is_search:
+                self._mark_started(job)
         try:
             await journal.save()  # If the process dies now, the next run knows what was tried.
-            tasks = [
-                asyncio.create_task(self._settle(each, each.call.id in again)) for each in group
-            ]
-            await _all_of(tasks)
+            await _all_of(list(map(loop.create_task, map(self._settle, group))))
             if self._error is not None:
                 raise self._error
         finally:
-            for each in self._not_begun.values():
-                if not each.finished:
-                    not_run = refusal(each.call, outcomes.NOT_RUN)
-                    journal.add(not_run, CallSuspended(each.call.id, started=False))
-            self._not_begun.clear()
+            for job in group:
+                if not (job.begun or job.state.finished):
+                    call = job.state.call
+                    not_run = refusal(call, outcomes.NOT_RUN)
+                    journal.add(not_run, CallSuspended(call.id, started=False))
 
-    def _mark_started(self, each: CallState) -> None:
-        tool, call = self._tool(each), each.approved
-        earlier = tool and outcomes.earlier_try(self._run, tool, call)
-        key = each.key or (earlier.key if earlier else None) or new_id()
-        if not each.started:
-            self._not_begun[call.id] = each
-        self._run.journal.add(CallStarted(call.id, key))
-        if Delegate.of(tool):
-            self._run.journal.add(SubAgentWrote(call.id))
+    def _mark_started(self, job: _Job) -> None:
+        each, job.begun = job.state, job.again
+        earlier = job.tool and outcomes.earlier_try(self._run, job.tool, each.approved)
+        key = each.key or (earlier.key if earlier else None) or self._run.new_id()
+        self._journal.add(CallStarted(each.call.id, key))
+        if job.sub_agent:
+            self._journal.add(SubAgentWrote(each.call.id))
 
-    async def _settle(self, each: CallState, again: bool) -> None:
+    async def _settle(self, job: _Job) -> None:
         self._cancellable.add(asyncio.current_task())
+        call = job.state.call
         try:
             try:
-                is_search = each.offered and self._offer.is_search(each.call)
-                await (self._search(each.call) if is_search else self._invoke(each, again))
+                is_search = job.is_search and job.state.offered
+                await (self._search(call) if is_search else self._invoke(job))
             except ToolError as error:
-                self._finish(each, refusal(each.call, str(error) or "The tool failed."))
-            await self._run.journal.save()
+                why = str(error) or "The tool failed."
+                self._finish(job, ToolResult(call.id, call.name, why, is_error=True))
+            await self._journal.save()
         except BaseException as error:
             if self._error is None:
                 self._error = error
@@ -145,62 +167,64 @@ class Batch:
         for task in filter(None, self._cancellable):
             task.cancel()
 
-    async def _invoke(self, each: CallState, again: bool) -> None:
-        run, call, tool = self._run, each.approved, self._tool(each)
+    async def _invoke(self, job: _Job) -> None:
+        run, each, tool = self._run, job.state, job.tool
+        call = each.approved
         running = RunningCall(
             run,
             call.name,
             # Listeners get a copy: what they do to it must not reach the tool or the history.
-            codec.to_builtins(call.arguments) if run.watcher.has_listeners else call.arguments,
+            codec.to_builtins(call.arguments) if run.watcher.hearers else call.arguments,
             tool,
             call.id,
             key=each.key,
             deferred=call.name in self._offer.deferred,
-            handoff=self._is_handoff(each),
-            counted=again,
+            handoff=job.is_handoff,
+            counted=job.again,
         )
         timer = asyncio.timeout(tool.timeout) if tool and tool.timeout else None
         try:
             with running:
                 if tool is None:
                     raise ToolError(self._no_such_tool(call.name))
-                handler = tool.bind(_arguments(call), RunContext(run, running))
-                if not (again or tool.idempotent) and outcomes.earlier_try(run, tool, call):
+                if call.malformed is not None:
+                    raise ToolError(f"{_MALFORMED}: {call.malformed[:200]}")
+                handler = tool.bind(call.arguments, RunContext(run, running))
+                if not (job.again or tool.idempotent) and outcomes.earlier_try(run, tool, call):
                     raise ToolError(outcomes.NOT_REPEATED)
                 running.watched.start_clock()
-                work = self._call(each, tool, handler, running)
+                work = self._call(job, tool, handler, running)
                 value = await (_within(timer, work, tool, running) if timer else work)
                 if value is UNFINISHED:
                     running.outcome = "cancelled" if run.consumer.is_stopped() else "paused"
                     return
-                running.record(value)
+                running.watched.returned(value)
                 result = result_of(call, value)
                 running.watched.result_length = len(result.content)
         except Exception as error:
-            if tool and call.id not in self._not_begun:
-                self._failed(each, tool, running, error, bool(timer and timer.expired()))
+            if tool and job.begun:
+                self._failed(job, tool, running, error, bool(timer and timer.expired()))
             elif timer and timer.expired():
                 raise ToolError("Not run: it timed out while it waited for a thread.") from error
             raise
         self._returned[call.id] = (result.content, value)
-        if running.handoff and not result.is_error:
+        if job.is_handoff and not result.is_error:
             # Its answer may yet be refused or lost. Until it stands, the call can be gone on with.
             said = ToolResult(call.id, call.name, f"Handed over.{outcomes.done_by_sub_agent(each)}")
-            run.journal.add(Message("tool", [said]), CallSuspended(call.id, started=True))
+            self._journal.add(Message("tool", [said]), CallSuspended(call.id, started=True))
         else:
-            self._finish(each, Message("tool", [result]))
+            self._finish(job, result)
 
     async def _call(
-        self, each: CallState, tool: Tool, handler: Callable[[], Any], running: RunningCall
+        self, job: _Job, tool: Tool, handler: Callable[[], Any], running: RunningCall
     ) -> Any:
-        begin = functools.partial(self._not_begun.pop, each.call.id, None)
         try:
             if tool.is_async:
-                begin()
+                job.begun = True
                 return drawn(await handler())
             work, task = Work(lambda: drawn(handler())), asyncio.current_task()
             await work.start()
-            begin()
+            job.begun = True
             self._cancellable.discard(task)  # When a sibling fails, a thread's result is awaited.
             try:
                 value = await work.result()
@@ -214,33 +238,33 @@ class Batch:
             raise
 
     def _failed(
-        self, each: CallState, tool: Tool, running: RunningCall, error: Exception, timed_out: bool
+        self, job: _Job, tool: Tool, running: RunningCall, error: Exception, timed_out: bool
     ) -> None:
         """Note how a tool that had begun failed. Raise `ToolError` to tell the model instead."""
+        each, call = job.state, job.state.call
         if timed_out or (isinstance(error, ToolError) and error.outcome_unknown):
             outcomes.note_unknown(self._run, each)
         if timed_out:
             if not running.thread_left or tool.idempotent:
                 raise ToolError(f"{error}{outcomes.done_by_sub_agent(each)}") from error
             # Its thread may still be at work, so the run ends.
-            self._finish(each, refusal(each.call, outcomes.UNKNOWN))
+            self._finish(job, ToolResult(call.id, call.name, outcomes.UNKNOWN, is_error=True))
         elif not isinstance(error, ToolError):
             # The exception's message stays with the caller: it may hold secrets.
             why = f"The tool raised {type(error).__name__}.{outcomes.done_by_sub_agent(each)}"
             if each.sub_agent is None:
-                self._finish(each, refusal(each.call, why))
+                self._finish(job, ToolResult(call.id, call.name, why, is_error=True))
             else:
                 outcomes.suspend(self._run, each, why)
 
-    def _finish(self, each: CallState, answer: Message) -> None:
-        [result], tool = answer.parts, self._tool(each)
-        assert type(result) is ToolResult
-        is_final = tool and tool.ends_run and not result.is_error
-        if each.approved is not each.call and not is_final:
-            changed = codec.encode(each.approved.arguments).decode()
+    def _finish(self, job: _Job, result: ToolResult) -> None:
+        decision = job.state.decision
+        is_final = job.tool and job.tool.ends_run and not result.is_error
+        if decision and decision.arguments is not None and not is_final:
+            changed = codec.encode(decision.arguments).decode()
             note = f"\n(The approver changed the arguments to {changed}.)"
-            answer = Message("tool", [attrs.evolve(result, content=result.content + note)])
-        self._run.journal.add(answer)
+            result = attrs.evolve(result, content=result.content + note)
+        self._journal.add(Message("tool", (result,)))
 
     async def _search(self, call: ToolCall) -> None:
         search, deferred = self._offer.search, self._offer.deferred
@@ -256,18 +280,7 @@ class Batch:
             span.found = names
         content = codec.encode({"tools_found": names}).decode() if names else _NOTHING_FOUND
         result = ToolResult(call.id, call.name, content, tools_found=names)
-        self._run.journal.add(Message("tool", [result]))
-
-    def _tool(self, each: CallState) -> Tool | None:
-        return self._offer.tools.get(each.call.name) if each.offered else None
-
-    def _is_handoff(self, each: CallState) -> bool:
-        delegate = Delegate.of(self._tool(each))
-        return delegate is not None and delegate.handoff
-
-    def _is_alone(self, each: CallState) -> bool:
-        tool = self._tool(each)
-        return tool is not None and (tool.sequential or self._is_handoff(each))
+        self._journal.add(Message("tool", [result]))
 
     def _no_such_tool(self, name: str) -> str:
         shown = [known for known in self._offer.tools if known not in self._offer.deferred]
@@ -289,14 +302,6 @@ def _as_returned(content: str) -> Any:
     with contextlib.suppress(ValueError):
         return codec.decode(content) if content.startswith(("{", "[")) else content
     return content
-
-
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    if call.malformed is not None:
-        raise ToolError(
-            f"Not run: the arguments were not a valid JSON object: {call.malformed[:200]}"
-        )
-    return call.arguments
 
 
 async def _within(

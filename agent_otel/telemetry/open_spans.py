@@ -31,8 +31,13 @@ _REPORTED = (
 )
 
 
-class OpenSpan(msgspec.Struct, eq=False):
-    """A sampled span of ours, with the context that it started in and its first attributes."""
+class _Progress(msgspec.Struct, eq=False, kw_only=True):
+    cut_short: bool = False
+    reported_at_age: float = 0.0
+
+
+class OpenSpan(_Progress):
+    """A span of ours, with the context that it started in and its first attributes."""
 
     otel: trace.Span
     name: str
@@ -43,12 +48,10 @@ class OpenSpan(msgspec.Struct, eq=False):
     common: codec.Json
     attributes: codec.Json
     links: Sequence[Link] | None
-    cut_short: bool = False
-    reported_at_age: float = 0.0
 
 
 _open: dict[OpenSpan, None] = {}
-"""In the order that they started. Each step on a dict is atomic, so it needs no lock."""
+"""The sampled ones, oldest first. Each step on a dict is atomic, so it needs no lock."""
 _starting = threading.Lock()
 _watched = False
 
@@ -59,8 +62,7 @@ def add(span: OpenSpan) -> None:
         _start_watching()
 
 
-def remove(span: OpenSpan) -> None:
-    _open.pop(span, None)
+remove = _open.pop
 
 
 def cut_short() -> None:
@@ -68,7 +70,7 @@ def cut_short() -> None:
     for span in reversed(_open.copy()):
         if span in _open:  # Its own thread may have ended it since.
             span.cut_short = True
-            remove(span)
+            remove(span, None)
             _end_cut(span.otel)
 
 
@@ -139,13 +141,12 @@ def _report(chain: list[OpenSpan]) -> None:
 
 
 def _describe(span: OpenSpan) -> str:
-    known = span.common | span.attributes
     description = {
         "id": _id(span.otel),
         "parent_id": _id(trace.get_current_span(span.parent)),
         "name": span.name,
         "start": span.started,
-        "attributes": {key: known[key] for key in _REPORTED if key in known},
+        "attributes": {key: span.attributes[key] for key in _REPORTED if key in span.attributes},
     }
     return codec.encode(description).decode()
 

@@ -18,7 +18,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from agent_otel.core import codec, hooks
 from agent_otel.telemetry import attributes as names, failure, open_spans
 from agent_otel.telemetry.content import DEFAULT_MAX_BYTES, Content
-from agent_otel.telemetry.guards import once_for_each_provider, report
+from agent_otel.telemetry.guards import harmless, once_for_each_provider, report
 
 MAX_CALLER_ATTRIBUTES = 64
 """The SDK keeps 128 attributes a span, and ours must fit."""
@@ -26,6 +26,7 @@ MAX_CALLER_ITEMS = 64
 
 _log = logging.getLogger("agent_otel")
 _w3c = TraceContextTextMapPropagator()
+_inject = harmless(_w3c.inject)
 
 
 def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
@@ -72,54 +73,41 @@ class Tracing:
         links: Sequence[Link] | None = None,
     ) -> Span | None:
         """Start a span and make it current. Given `links`, it starts a new trace."""
-        outer = context.get_current()
-        parent = outer if links is None else trace.set_span_in_context(trace.INVALID_SPAN, outer)
+        parent = outer = context.get_current()
+        if links is not None:
+            parent = trace.set_span_in_context(trace.INVALID_SPAN, outer)
         try:
             first = self.common | attributes
             otel = self.tracer.start_span(name, parent, kind, first, links, start_time=since)
-            ids = otel.get_span_context()  # Later code relies on it, so a broken span shows here.
             recording = otel.is_recording()
-            if recording and self.content:
-                self.content.span_started(ids.trace_id, first)
+            if content := self.content if recording else None:
+                content.span_started(otel.get_span_context().trace_id, first)
         except Exception as error:
             report(error)
             return None
-        if not recording:
-            return Span(otel, outer, None, None)
-        entry = open_spans.OpenSpan(
-            otel, name, since or time.time_ns(), parent, self.tracer, self.common, attributes, links
+        inner, since = trace.set_span_in_context(otel, outer), since or time.time_ns()
+        span = Span(
+            otel, name, since, parent, self.tracer, self.common, first, links, content, outer, inner
         )
-        open_spans.add(entry)
-        return Span(otel, outer, self.content, entry)
+        context.attach(inner)
+        if recording:
+            open_spans.add(span)
+        return span
 
 
-class Span:
-    """An open span. `content` is None unless it is both captured and sampled."""
-
-    __slots__ = ("_entry", "_inner", "_outer", "content", "otel")
-
-    def __init__(
-        self,
-        span: trace.Span,
-        outer: context.Context,
-        content: Content | None,
-        entry: open_spans.OpenSpan | None,
-    ) -> None:
-        self.otel = span
-        self.content = content
-        self._entry = entry
-        self._outer = outer
-        self._inner = trace.set_span_in_context(span, outer)
-        context.attach(self._inner)
+class Span(open_spans.OpenSpan):
+    content: Content | None
+    """None unless it is both captured and sampled."""
+    outer: context.Context
+    inner: context.Context
 
     def end(self, attributes: codec.Json | None = None, error: BaseException | None = None) -> None:
         # Not detach(): a generator may be closed from another context, where that logs an error.
-        if context.get_current() is self._inner or trace.get_current_span() is self.otel:
-            context.attach(self._outer)
-        if self._entry:
-            open_spans.remove(self._entry)
-            if self._entry.cut_short:
-                return
+        if context.get_current() is self.inner or trace.get_current_span() is self.otel:
+            context.attach(self.outer)
+        open_spans.remove(self, None)
+        if self.cut_short:
+            return
         try:
             try:
                 if attributes:
@@ -150,8 +138,10 @@ class Span:
 
 def label(text: str) -> str:
     """The application's own text, made safe to export."""
-    text = codec.clean(text[:DEFAULT_MAX_BYTES])
-    return text if text.isascii() else text.encode()[:DEFAULT_MAX_BYTES].decode(errors="ignore")
+    text = text[:DEFAULT_MAX_BYTES]
+    if text.isascii():
+        return text
+    return codec.clean(text).encode()[:DEFAULT_MAX_BYTES].decode(errors="ignore")
 
 
 def caller_attributes(given: Mapping[str, Any]) -> codec.Json:
@@ -178,7 +168,7 @@ def _value(value: object) -> Any:
 def origin_of(span: trace.Span) -> dict[str, str]:
     """A span's W3C headers; none if it is no real span."""
     carrier: dict[str, str] = {}
-    _w3c.inject(carrier, trace.set_span_in_context(span))
+    _inject(carrier, trace.set_span_in_context(span))
     return carrier
 
 

@@ -175,7 +175,7 @@ class Format(abc.ABC):
         """A reply from this model. Whole calls make it `tool_call`, whatever its label."""
         message = Message("assistant", parts, self.source)
         if finish_reason in ("stop", "tool_call"):
-            finish_reason = "tool_call" if message.tool_calls else "stop"
+            finish_reason = "tool_call" if ToolCall in map(type, message.parts) else "stop"
         return ModelResponse(message, usage, finish_reason, **facts)
 
 

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import msgspec
 
 from agent_otel.core import codec
@@ -73,12 +72,11 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-@attrs.define
-class _Call:
+class _Call(msgspec.Struct):
     id: str | None
     index: Any
     name: str = ""
-    arguments: list[str] = attrs.Factory(list)
+    arguments: list[str] = []
     extra_content: Any = None
     announced: OpenCall | None = None
 
@@ -207,7 +205,7 @@ class ChatDecoder(StreamDecoder):
         if name and name != call.name:  # Some servers repeat the name, and some split it.
             call.name += name
         call.extra_content = piece.get("extra_content") or call.extra_content
-        if arguments.lstrip().startswith("{") and _is_whole(call):
+        if call.arguments and arguments.lstrip().startswith("{") and _is_whole(call):
             # Some servers send `{}` before or after the real arguments, or all of those again.
             if call.announced:
                 if arguments.strip() in (_EMPTY, "".join(call.arguments).strip()):
@@ -241,15 +239,15 @@ class ChatDecoder(StreamDecoder):
     def response(self) -> ModelResponse:
         if not (self.finished or self._finish_reason):
             raise incomplete_stream()
-        if not self._answered or self._named is None:
+        if not self._answered or (named := self._named) is None:
             raise ValueError("it has no message")
         return self._wire.reply(
             self._parts(),
             self.usage(),
             "content_filter" if self._refused else self._finish_reason or "stop",
-            id=_label(self._named.id),
-            model=_label(self._named.model),
-            service_tier=_label(self._named.service_tier),
+            id=str(named.id) if named.id else None,
+            model=str(named.model) if named.model else None,
+            service_tier=str(named.service_tier) if named.service_tier else None,
         )
 
     def _parts(self) -> Iterator[Part]:
@@ -283,10 +281,6 @@ class ChatDecoder(StreamDecoder):
         if self._details:
             native["reasoning_details"] = list(_joined(self._details))
         return Reasoning(text, native=native)
-
-
-def _label(value: Any) -> str | None:
-    return str(value) if value else None
 
 
 def _is_whole(call: _Call) -> bool:
@@ -323,27 +317,21 @@ def _joined(details: list[Json]) -> Iterator[Json]:
         yield {**block, field: "".join(texts)}
 
 
-def _count(*values: Any) -> int | None:
-    for value in values:
-        if value is not None and type(value) in (int, float):
-            return int(value)
-    return None
+def _counts(raw: Json | None) -> dict[str, int]:
+    return {name: int(n) for name, n in raw.items() if type(n) in (int, float)} if raw else {}
 
 
 def _usage(raw: Json) -> Usage:
-    prompt = raw.get("prompt_tokens_details") or {}
-    sent, written = _count(raw.get("prompt_tokens")), _count(raw.get("completion_tokens"))
-    thought = (raw.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    reasoning = _count(thought, raw.get("reasoning_tokens"))
+    total, prompt = _counts(raw), _counts(raw.get("prompt_tokens_details"))
+    sent, written = total.get("prompt_tokens"), total.get("completion_tokens")
+    completion = _counts(raw.get("completion_tokens_details"))
+    reasoning = completion.get("reasoning_tokens", total.get("reasoning_tokens"))
     if sent is not None and written is not None:
         # Gemini and xAI count reasoning in the total only.
-        unlisted = (_count(raw.get("total_tokens")) or 0) - sent - written
+        unlisted = total.get("total_tokens", 0) - sent - written
         if unlisted > 0:
             written, reasoning = written + unlisted, reasoning or unlisted
-    cached = _count(
-        prompt.get("cached_tokens"),
-        raw.get("prompt_cache_hit_tokens"),
-        raw.get("num_cached_tokens"),
-        raw.get("cached_tokens"),
-    )
-    return Usage(sent, written, cached, _count(prompt.get("cache_write_tokens")), reasoning)
+    cached = prompt.get("cached_tokens")
+    for name in ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens"):
+        cached = total.get(name) if cached is None else cached
+    return Usage(sent, written, cached, prompt.get("cache_write_tokens"), reasoning)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import typing
 
 import attrs
+import msgspec
 
 from agent_otel.core.model import ModelRequest
 from agent_otel.providers.facts import Effort, Facts, WhenReasoning
@@ -24,8 +25,7 @@ class OwnSettings:
     max_tokens: int | None = None
 
 
-@attrs.define(kw_only=True)
-class Choices:
+class Choices(msgspec.Struct, kw_only=True):
     """One request's settings as they are to be sent. None leaves a setting out."""
 
     max_tokens: int | None
@@ -48,7 +48,7 @@ def choose(request: ModelRequest, facts: Facts, own: OwnSettings) -> Choices:
     settings = request.settings
     has_tools = bool(request.tools.loaded or request.tools.deferred or request.tools.hosted)
 
-    effort = _nearest(settings.reasoning_effort, facts.efforts)
+    effort = settings.reasoning_effort and _nearest(settings.reasoning_effort, facts.efforts)
     if has_tools and not facts.tools_while_reasoning and (effort or facts.reasons):
         effort = "none" if facts.efforts is None or "none" in facts.efforts else effort
     level = own.effort or effort or ("high" if facts.reasons else "none")
@@ -58,13 +58,17 @@ def choose(request: ModelRequest, facts: Facts, own: OwnSettings) -> Choices:
     expected = limit or ANSWER_TOKENS + THINKING_TOKENS.get(level, 0)
     expected = min(expected, facts.max_output or expected)
     limit = limit and expected
-    temperature = settings.temperature if _allows(facts.temperature, reasons) else None
+    temperature = settings.temperature
+    if temperature is not None and not _allows(facts.temperature, reasons):
+        temperature = None
 
-    changed = {
-        "reasoning_effort": effort != settings.reasoning_effort,
-        "max_tokens": limit != settings.max_tokens,
-        "temperature": temperature != settings.temperature,
-    }
+    adapted = []
+    if effort != settings.reasoning_effort:
+        adapted.append("reasoning_effort")
+    if limit != settings.max_tokens:
+        adapted.append("max_tokens")
+    if temperature != settings.temperature:
+        adapted.append("temperature")
     choices = Choices(
         max_tokens=limit,
         expected_tokens=own.max_tokens or expected,
@@ -73,7 +77,7 @@ def choose(request: ModelRequest, facts: Facts, own: OwnSettings) -> Choices:
         reasons=reasons,
         tool_choice=request.tool_choice if has_tools and request.tool_choice != "auto" else None,
         caching=facts.caching if settings.prompt_caching else None,
-        adapted=[name for name in changed if changed[name]],
+        adapted=adapted,
     )
     if choices.tool_choice not in (None, "none") and not _allows(facts.forced_choice, reasons):
         instruct(choices)
@@ -98,9 +102,9 @@ def _allows(rule: WhenReasoning, reasons: bool) -> bool:
     return rule == "always" or (rule == "unless_reasoning" and not reasons)
 
 
-def _nearest(effort: Effort | None, taken: tuple[Effort, ...] | None) -> Effort | None:
+def _nearest(effort: Effort, taken: tuple[Effort, ...] | None) -> Effort | None:
     """The higher of two that are as near. To reason a little is never not to reason."""
-    if effort is None or taken is None or effort in taken:
+    if taken is None or effort in taken:
         return effort
     wanted = EFFORTS.index(effort)
     others = [other for other in reversed(EFFORTS) if other in taken and other != "none"]

@@ -7,7 +7,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import msgspec
 
 from agent_otel.core import codec
@@ -22,8 +21,7 @@ from agent_otel.providers.formats.sse import SSEParser
 _EVENT_STARTS = (b"{", b"[DONE]")
 
 
-@attrs.frozen
-class OpenCall:
+class OpenCall(msgspec.Struct, frozen=True):
     """A tool call whose arguments are on their way. The reply's `ToolCall` must have its `id`."""
 
     id: str

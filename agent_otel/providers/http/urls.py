@@ -30,9 +30,10 @@ class BaseURL:
     login: str | None
 
     def join(self, path: str) -> str:
+        if not self.query:
+            return self.root + path
         path, _, query = path.partition("?")
-        query = "&".join(filter(None, (self.query, query)))
-        return f"{self.root}{path}?{query}" if query else self.root + path
+        return f"{self.root}{path}?{self.query}" + (f"&{query}" if query else "")
 
     @property
     def basic_auth(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-import attrs
+import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ContextOverflow
@@ -31,8 +31,7 @@ _WINDOW_STEP = 256  # Servers round the size of their window to this.
 _SHORTEST_REPLY_LIMIT = 1000  # No server's own limit on a reply is lower.
 
 
-@attrs.frozen
-class _Measure:
+class _Measure(msgspec.Struct, frozen=True):
     """A request's size. `fixed` bytes cannot shrink: the instructions, the tools and the task."""
 
     tokens: int
@@ -44,8 +43,7 @@ class _Measure:
         return (self.fixed + self.rest) / max(self.tokens, 1)
 
 
-@attrs.frozen
-class _Fitted:
+class _Fitted(msgspec.Struct, frozen=True):
     """What the last compaction left, and the limit that it was made for."""
 
     view: tuple[Message, ...] = ()
@@ -66,9 +64,9 @@ class Compactor:
         """Compact if the next request would be nearly as large as `model` is known to take."""
         if self._config.compaction is None or (limit := self._limit(model)) is None:
             return
-        if self._fitted.view is self._run.state.view() and self._fitted.limit <= limit:
-            return
         if (tokens := self._reported_tokens()) is not None and tokens <= limit:
+            return
+        if self._fitted.view is self._run.state.view() and self._fitted.limit <= limit:
             return
         measure = self._measure(model)
         # Small bites would cost the cache at every step, when little but the task is left.
@@ -85,7 +83,7 @@ class Compactor:
             self._windows[_name(model)] = window
             if measure.fixed > 2 * window * BYTES_PER_TOKEN:
                 return False
-            measure = attrs.evolve(measure, tokens=max(measure.tokens, window))
+            measure = msgspec.structs.replace(measure, tokens=max(measure.tokens, window))
         for halvings in range(count - bool(window), MAX_OVERFLOWS + 1):
             guess = measure.tokens * 3 // 2 >> halvings  # Three quarters, and then by halves.
             if await self._compact(model, measure, min(self._limit(model) or guess, guess)):
@@ -107,7 +105,7 @@ class Compactor:
         if abs(total - window) > 2 or wrote >= min(allowed, window // 2):
             return False
         self._windows[_name(model)] = window
-        measure = attrs.evolve(self._measure(model), tokens=read)
+        measure = msgspec.structs.replace(self._measure(model), tokens=read)
         return await self._compact(model, measure, min(self._limit(model) or read, read))
 
     def _window(self, model: Model) -> int | None:
@@ -124,7 +122,7 @@ class Compactor:
 
     def _reported_tokens(self) -> int | None:
         """The provider's count for the last request, and an estimate of what has come since."""
-        state = self._run.state
+        state = self._run.journal.state
         if not (state.usage_is_current and (last := state.answered) and last.prefix):
             return None
         counted = last.response.usage.input_tokens

@@ -40,20 +40,17 @@ def length(text: str) -> int:
 
 
 def _size(part: Part) -> int:
-    match part:
-        case Text(text) | Reasoning(text):
-            return length(text)
-        case ToolResult():
-            return _WRAPPING + length(part.content) + sum(map(_size, part.attachments))
-        case ToolCall() | HostedCall():
-            return _WRAPPING + len(part.name) + len(codec.encode(part.arguments))
-        case Attachment(data=data):
-            if part.is_image or data is None:
-                return _PICTURE
-            return max(_PICTURE, len(data) // 10) if part.media_type.endswith("pdf") else len(data)
-        case HostedResult() | Opaque():
-            return len(codec.encode(part.native))
-    return 0
+    if type(part) is ToolResult:
+        return _WRAPPING + length(part.content) + sum(map(_size, part.attachments))
+    if type(part) is ToolCall or type(part) is HostedCall:
+        return _WRAPPING + len(part.name) + len(codec.encode(part.arguments))
+    if type(part) is Text or type(part) is Reasoning:
+        return length(part.text)
+    if type(part) is Attachment:
+        if part.is_image or (data := part.data) is None:
+            return _PICTURE
+        return max(_PICTURE, len(data) // 10) if part.media_type.endswith("pdf") else len(data)
+    return len(codec.encode(part.native)) if isinstance(part, (HostedResult, Opaque)) else 0
 
 
 def portable(message: Message) -> Message:

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
-import attrs
 import msgspec
 from opentelemetry.trace import SpanKind
 
 from agent_otel.core import codec, events
 from agent_otel.core.errors import ProviderError
 from agent_otel.core.messages import HOSTED_SEARCH, HostedCall, HostedResult, Message, search_query
-from agent_otel.core.model import Location, ModelInfo, ModelRequest
+from agent_otel.core.model import Location, ModelInfo, ModelRequest, Settings
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import Usage
 from agent_otel.runtime.watch.spans import SearchSpan
@@ -24,22 +23,27 @@ from agent_otel.telemetry import attributes as names, failure, spans
 from agent_otel.telemetry.content import Content
 
 
-class Target(msgspec.Struct, frozen=True):
+class Target:
     """The model that a call goes to."""
 
-    provider: str
-    model: str
-    info: ModelInfo
-    location: Location | None = None
-
-    @property
-    def seller(self) -> str:
+    def __init__(
+        self, provider: str, model: str, info: ModelInfo, location: Location | None = None
+    ) -> None:
+        self.provider, self.model, self.info = provider, model, info
+        self.seller = provider if info.list_prices else ""
         """Whose price list applies. A server of the user's own is on none."""
-        return self.provider if self.info.list_prices else ""
+        self.labels: codec.Json = {
+            names.OPERATION: "chat",
+            names.PROVIDER: provider,
+            names.REQUEST_MODEL: model,
+        }
+        if location and location.address:
+            self.labels[names.SERVER_ADDRESS] = location.address
+            if location.port:
+                self.labels[names.SERVER_PORT] = location.port
 
 
-@attrs.define
-class Chunks:
+class Chunks(msgspec.Struct):
     """How many pieces of a stream came, and when the first and the last did."""
 
     count: int = 0
@@ -55,25 +59,17 @@ class ChatSpan:
     ) -> None:
         self._watcher = watcher
         self._request = request
+        self._labels = target.labels
+        self._span: spans.Span | None = None
         step = max(watcher.step_number, 0)
         self._event = (watcher.id, step, target.provider, target.model, watcher.final_step)
-        self._labels: codec.Json = {
-            names.OPERATION: "chat",
-            names.PROVIDER: target.provider,
-            names.REQUEST_MODEL: target.model,
-        }
-        if (location := target.location) and location.address:
-            self._labels[names.SERVER_ADDRESS] = location.address
-            if location.port:
-                self._labels[names.SERVER_PORT] = location.port
-        self._span: spans.Span | None = None
         watcher.chats += 1
-        options = _options(request, target.info)
-        if watcher.has_listeners:
+        options = _options(request.settings, target.info)
+        if watcher.hearers:
             shown = {"tool_choice": request.tool_choice, **options}
             watcher.emit(events.StartingStep(*self._event, request.messages, shown))
         if watcher.tracing:
-            attributes = {**self._labels, **target.info.span_attributes}
+            attributes = {**target.labels, **target.info.span_attributes}
             if options:
                 attributes |= _sampling(options)
             if request.deltas:
@@ -99,9 +95,9 @@ class ChatSpan:
 
     def hosted(self, reply: Message, history: Iterable[Message]) -> None:
         """Show the tools that the provider ran. Their spans mark no duration: none is reported."""
-        results = [part for part in reply.parts if type(part) is HostedResult]
-        if not results:
+        if HostedResult not in map(type, reply.parts):
             return
+        results = [part for part in reply.parts if type(part) is HostedResult]
         parts = [part for message in itertools.chain(history, [reply]) for part in message.parts]
         calls = {part.id: part for part in parts if type(part) is HostedCall}
         for result in results:
@@ -151,12 +147,12 @@ class ChatSpan:
         """`unfinished` is what had been streamed of an answer that was stopped."""
         seconds = perf_counter() - self._started
         watcher, labels = self._watcher, self._labels
-        if response and (answered_as := failure.identifier(response.model)):
-            labels[names.RESPONSE_MODEL] = answered_as
+        answered_as = failure.identifier(response.model) if response else None
         fault = error if error is None else watcher.failure(error)
         first_chunk = chunks.first - self._started if chunks and chunks.count else None
         if watcher.metrics:
             kind = None if fault is None else failure.error_type(fault)
+            labels = {**labels, names.RESPONSE_MODEL: answered_as} if answered_as else labels
             watcher.metrics.chat(watcher.agent, labels, seconds, usage, cost, kind)
             if chunks and first_chunk is not None:
                 gaps = chunks.count - 1
@@ -164,26 +160,14 @@ class ChatSpan:
                 watcher.metrics.chunks(labels, first_chunk, mean_gap)
         if self._span:
             reason = response.finish_reason if response else "error" if fault else "interrupted"
-            known: codec.Json = {
-                names.FINISH_REASONS: (failure.identifier(reason) or "stop",),
-                names.INPUT_TOKENS: usage.input_tokens,
-                names.OUTPUT_TOKENS: usage.output_tokens,
-                names.CACHE_READ_TOKENS: usage.cache_read_tokens or None,
-                names.CACHE_MISSED: usage.cache_read_tokens == 0 or None,
-                names.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
-                names.CACHE_CREATION_TOKENS: usage.cache_write_tokens or None,
-                names.REASONING_TOKENS: usage.reasoning_tokens or None,
-                names.COST: cost,
-                names.TIME_TO_FIRST_CHUNK: first_chunk,
-            }
+            attributes = _spending(usage, cost)
+            attributes[names.FINISH_REASONS] = (failure.identifier(reason) or "stop",)
+            if first_chunk is not None:
+                attributes[names.TIME_TO_FIRST_CHUNK] = first_chunk
+            if answered_as:
+                attributes[names.RESPONSE_MODEL] = answered_as
             if response:
-                request_id = response.raw and response.raw.request_id
-                known[names.RESPONSE_MODEL] = labels.get(names.RESPONSE_MODEL)
-                known[names.RESPONSE_ID] = failure.identifier(response.id)
-                known[names.REQUEST_ID] = failure.identifier(request_id)
-                known[names.SERVICE_TIER] = failure.identifier(response.service_tier)
-                known[names.ADAPTED] = response.adapted or None
-            attributes = {name: value for name, value in known.items() if value is not None}
+                _identify(response, attributes)
             if self._span.content:
                 answer = response.message if response else None
                 self._capture(self._span.content, attributes, answer or unfinished, reason)
@@ -191,7 +175,7 @@ class ChatSpan:
         if response:
             watcher.last_sent = self._request.messages
             watcher.last_instructions = self._request.instructions
-        if watcher.has_listeners:
+        if watcher.hearers:
             if response:
                 watcher.emit(events.StepCompleted(*self._event, response, seconds * 1000))
             elif error is not None:
@@ -209,14 +193,47 @@ class ChatSpan:
             content.answer(into, answer, reason, whole=True)
 
 
-def _options(request: ModelRequest, info: ModelInfo) -> dict[str, Any]:
+def _spending(usage: Usage, cost: float | None) -> codec.Json:
+    known: codec.Json = {}
+    if usage.input_tokens is not None:
+        known[names.INPUT_TOKENS] = usage.input_tokens
+    if usage.output_tokens is not None:
+        known[names.OUTPUT_TOKENS] = usage.output_tokens
+    if usage.cache_read_tokens:
+        known[names.CACHE_READ_TOKENS] = usage.cache_read_tokens
+    elif usage.cache_read_tokens == 0:
+        known[names.CACHE_MISSED] = True
+    if written := usage.cache_write_tokens:
+        known[names.CACHE_WRITE_TOKENS] = known[names.CACHE_CREATION_TOKENS] = written
+    if usage.reasoning_tokens:
+        known[names.REASONING_TOKENS] = usage.reasoning_tokens
+    if cost is not None:
+        known[names.COST] = cost
+    return known
+
+
+def _identify(response: ModelResponse, into: codec.Json) -> None:
+    for name, value in (
+        (names.RESPONSE_ID, response.id),
+        (names.REQUEST_ID, response.raw and response.raw.request_id),
+        (names.SERVICE_TIER, response.service_tier),
+    ):
+        if value and failure.identifier(value):
+            into[name] = value
+    if response.adapted:
+        into[names.ADAPTED] = response.adapted
+
+
+def _options(settings: Settings, info: ModelInfo) -> Mapping[str, Any]:
     """The agent's sampling settings, under the model's own request fields."""
-    chosen = {}
-    for name in ("max_tokens", "temperature", "reasoning_effort"):
-        if (value := getattr(request.settings, name)) is not None:
-            chosen[name] = value
-    chosen.update(info.options)
-    return chosen
+    chosen: codec.Json = {}
+    if settings.max_tokens is not None:
+        chosen["max_tokens"] = settings.max_tokens
+    if settings.temperature is not None:
+        chosen["temperature"] = settings.temperature
+    if settings.reasoning_effort is not None:
+        chosen["reasoning_effort"] = settings.reasoning_effort
+    return {**chosen, **info.options} if chosen else info.options
 
 
 def _sampling(options: Mapping[str, Any]) -> codec.Json:

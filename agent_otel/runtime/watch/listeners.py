@@ -14,7 +14,7 @@ from agent_otel.telemetry import failure
 
 Listener = Callable[[Event], object]
 
-everywhere: tuple[Listener, ...] = ()
+everywhere: list[Listener] = []
 """The process-wide listeners."""
 
 _registered: dict[object, Listener] = {}
@@ -28,13 +28,12 @@ def listen(listener: Listener) -> Callable[[], None]:
     token = object()
 
     def update(add: bool = False) -> None:
-        global everywhere
         with _lock:
             if add:
                 _registered[token] = listener
             else:
                 _registered.pop(token, None)
-            everywhere = merged(_registered.values())
+            everywhere[:] = merged(_registered.values())
 
     update(add=True)
     return update
@@ -63,7 +62,7 @@ def merged(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
 
 
 def notify(listeners: tuple[Listener, ...], event: Event) -> None:
-    for listener in merged(listeners + everywhere) if everywhere else listeners:
+    for listener in merged([*listeners, *everywhere]) if everywhere else listeners:
         try:
             listener(event)
         except Exception as error:

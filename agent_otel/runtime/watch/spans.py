@@ -89,9 +89,9 @@ class ToolSpan:
             if repeats := count_call(watcher, name, arguments):
                 attributes[names.TOOL_REPEATS] = repeats
             self.span = watcher.tracing.start(f"execute_tool {self._name}", attributes)
-        if watcher.has_listeners:
+        if watcher.hearers:
             watcher.emit(events.InvokingTool(*self._event))
-        self.start_clock()
+        self._started = perf_counter()
 
     def start_clock(self) -> None:
         self._started = perf_counter()
@@ -121,7 +121,7 @@ class ToolSpan:
                 if error is None and outcome is None:
                     content.value(attributes, names.TOOL_RESULT, self._result)
             self.span.end(attributes, fault)
-        if watcher.has_listeners:
+        if watcher.hearers:
             if error is None:
                 watcher.emit(events.ToolInvoked(*self._event, self._result, seconds * 1000))
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -80,6 +80,8 @@ class Watcher:
         privacy: Privacy,
     ) -> None:
         self.agent, self.id, self.audience = agent, invocation_id, audience
+        self.hearers: Sized = audience.listeners or audience.channels or listeners.everywhere
+        """Empty while an event would reach nobody, and so is not worth building."""
         self.metrics = metrics_for(audience.meter_provider, breaker.states)
         self.tracing: spans.Tracing | None = None
         if tracer := spans.tracer_for(audience.tracer_provider):
@@ -107,11 +109,6 @@ class Watcher:
         self._failovers = 0
         self._skipped: dict[str, None] = {}
         self._linked: set[str | None] = set()
-
-    @property
-    def has_listeners(self) -> bool:
-        """Whether an event would reach anyone, and so is worth building."""
-        return bool(self.audience.listeners or self.audience.channels or listeners.everywhere)
 
     def emit(self, event: events.Event) -> None:
         listeners.notify(self.audience.listeners, event)
