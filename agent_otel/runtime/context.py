@@ -22,7 +22,8 @@ from agent_otel.runtime.watch.spans import StepSpan
 from agent_otel.runtime.watch.watcher import Audience, Privacy
 from agent_otel.telemetry.redaction import Redact
 from agent_otel.telemetry.spans import label
-from agent_otel.tools.tool import Injected, Tool
+from agent_otel.tools.callables import Injected
+from agent_otel.tools.tool import Tool
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

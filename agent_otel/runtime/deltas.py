@@ -7,20 +7,18 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-import attrs
+import msgspec
 
 from agent_otel.core import codec, events
 from agent_otel.core.messages import ToolCall
 from agent_otel.core.usage import NO_USAGE, Usage
 from agent_otel.runtime.concurrency.channel import Channel
-from agent_otel.runtime.watch.chat import Chunks
 
 _READ_EVERY_PIECE = 1000
 """Up to this many characters, each piece of a typed answer gives a `PartialOutput`."""
 
 
-@attrs.frozen
-class Outlet:
+class Outlet(msgspec.Struct, frozen=True):
     """A stream that gets a run's deltas, and the id under which it does."""
 
     channel: Channel
@@ -33,7 +31,8 @@ class AnswerStream:
     def __init__(self, outlets: Sequence[Outlet]) -> None:
         self.outlets = outlets
         self.pieces: list[str] = []
-        self.chunks = Chunks()
+        self.times: list[float] = []
+        """When each piece of the current request came."""
         self.reported = NO_USAGE
         self._calls: dict[str, list[str]] = {}
         self.begin()
@@ -53,17 +52,17 @@ class AnswerStream:
 
     def text(self, text: str, /) -> None:
         if text:
-            self._tick()
+            self.times.append(perf_counter())
             if not self._hold:
                 self._send_text(text)
 
     def reasoning(self, text: str, /) -> None:
         if text:
-            self._tick()
+            self.times.append(perf_counter())
             self._send(events.ReasoningDelta, text)
 
     def tool_call(self, call_id: str, name: str, text: str, /) -> None:
-        self._tick()
+        self.times.append(perf_counter())
         if text or call_id not in self._calls:
             self._calls.setdefault(call_id, []).append(text)
             self._send(events.ToolCallDelta, call_id, name, text)
@@ -100,13 +99,6 @@ class AnswerStream:
             if call.id not in right:
                 whole = call.malformed or codec.encode(call.arguments).decode()
                 self._send(events.ToolCallDelta, call.id, call.name, whole)
-
-    def _tick(self) -> None:
-        chunks = self.chunks
-        chunks.last = perf_counter()
-        if not chunks.count:
-            chunks.first = chunks.last
-        chunks.count += 1
 
     def _send(self, kind: Callable[..., events.Event], *fields: Any) -> None:
         for outlet in self.outlets:

@@ -16,7 +16,7 @@ from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import NO_USAGE, Usage, believable
 from agent_otel.runtime.deltas import AnswerStream
 from agent_otel.runtime.run import Run
-from agent_otel.runtime.watch.chat import ChatSpan, Chunks, Target
+from agent_otel.runtime.watch.chat import ChatSpan, Target
 from agent_otel.telemetry.cost import cost_of, has_price
 
 _CACHE_SECONDS = 300
@@ -53,7 +53,7 @@ class ModelCall:
         run.ledger.check(model_call=True)
         check_price(run, target)
         if self._stream:
-            self._stream.chunks, self._stream.reported = Chunks(), NO_USAGE
+            self._stream.times, self._stream.reported = [], NO_USAGE
         self.prefix = _prefix(self._request)
         self.watched = ChatSpan(run.watcher, target, self._request, self._cache_break())
         return self
@@ -67,7 +67,7 @@ class ModelCall:
         seen = None
         if stream and error and not isinstance(error, Exception) and stream.shown:
             seen = Message.assistant(stream.shown)
-        answer, chunks = response if error is None else None, stream.chunks if stream else None
+        answer, chunks = response if error is None else None, stream.times if stream else ()
         self.watched.end(answer, error, self._usage, self._cost, chunks, seen)
 
     def _cache_break(self) -> str | None:

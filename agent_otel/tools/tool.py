@@ -16,9 +16,6 @@ from agent_otel.core.codec import Json
 from agent_otel.core.errors import ConfigurationError, ToolError
 from agent_otel.tools import callables
 from agent_otel.tools.arguments import Signature, fit_predicate, from_schema
-from agent_otel.tools.callables import Injected
-
-__all__ = ["Injected", "Tool"]
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 

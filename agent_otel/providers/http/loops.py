@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.process import after_fork
+from agent_otel.providers.http.silence import Watch
 
 if TYPE_CHECKING:
     from agent_otel.providers.http.clients import AsyncClient
@@ -21,9 +22,10 @@ _MAX_STOPPED_LOOPS = 8
 
 
 class Connections:
-    """One loop's pool, and the clients that users' functions made for it."""
+    """One loop's pool, the clients that users' functions made for it, and their requests' timer."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.watch = Watch(loop)
         self.thread = threading.current_thread()
         self._pool: Pool | None = None
         self._clients: dict[int, tuple[Callable[[], object], AsyncClient]] = {}
@@ -32,7 +34,6 @@ class Connections:
         with contextlib.suppress(StopIteration):
             self._lifetime.asend(None).send(None)
 
-    @property
     def pool(self) -> Pool:
         if self._pool is None:
             from agent_otel.providers.http.pool import Pool
@@ -60,7 +61,7 @@ class Connections:
         return client
 
     async def _live(self) -> AsyncGenerator[None, None]:
-        loop = asyncio.get_running_loop()
+        loop = self.watch.loop
         try:
             yield
         finally:
@@ -92,7 +93,7 @@ def connections(loop: asyncio.AbstractEventLoop) -> Connections:
     found = _BY_LOOP.get(loop)
     if found is None:
         _sweep()
-        found = _BY_LOOP[loop] = Connections()
+        found = _BY_LOOP[loop] = Connections(loop)
     return found
 
 

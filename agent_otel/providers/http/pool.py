@@ -7,7 +7,7 @@ import functools
 import io
 import select
 import socket
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -47,16 +47,16 @@ class Pool:
 
     async def aclose(self) -> None:
         # A polite close waits on the peer, which the loop may not live to hear from.
-        for inner in self._connector.opened.values():
-            inner.abort()
+        for known in self._connector.opened.values():
+            known.transport.abort()
         await self._session.close()
         await asyncio.sleep(0)
 
     def drop(self) -> None:
         """Close this process's sockets. The loop is gone, or its poller is a parent process's."""
         self._session.detach()
-        for transport, inner in self._connector.opened.items():
-            internals.close_without_loop(transport, inner)
+        for transport, known in self._connector.opened.items():
+            internals.close_without_loop(transport, known.transport)
 
 
 class _Transfer:
@@ -103,7 +103,7 @@ class _Transfer:
             proxy=_proxy_url(proxy) if proxy else None,
             ssl=trust.context() if secure else True,
         )
-        self.headers = _LazyHeaders(response.raw_headers)
+        self.headers = _LazyHeaders(response.headers.copy())
         self.header = response.headers.get
         return response.status
 
@@ -123,14 +123,15 @@ class _Transfer:
 class _LazyHeaders(Mapping[str, str]):
     """Vendors send dozens of headers, and few programs read any."""
 
-    def __init__(self, raw: Sequence[tuple[bytes, bytes]]) -> None:
+    def __init__(self, raw: Mapping[str, str]) -> None:
         self._raw = raw
 
     @functools.cached_property
     def _parsed(self) -> httpx.Headers:
         import httpx
 
-        return httpx.Headers(self._raw)
+        pairs = self._raw.items()  # aiohttp keeps the bytes that are no UTF-8 as surrogates.
+        return httpx.Headers([(n.encode(), v.encode(errors="surrogateescape")) for n, v in pairs])
 
     def __getitem__(self, name: str) -> str:
         return self._parsed[name]
@@ -148,8 +149,7 @@ class _LazyHeaders(Mapping[str, str]):
 class _Connector(internals.UnfinalizedConnector):
     def __init__(self) -> None:
         super().__init__(limit=0, socket_factory=_kept_alive_socket)
-        self.opened: dict[asyncio.Transport, asyncio.Transport] = {}
-        """Each connection's transport, and the one under its TLS, which is the last to close."""
+        self.opened: dict[asyncio.Transport, _Socket] = {}
         self._prune_at = 0
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
@@ -159,11 +159,11 @@ class _Connector(internals.UnfinalizedConnector):
             transport = connection.transport
             if transport is None:
                 return connection
-            if transport not in self.opened:
+            if (known := self.opened.get(transport)) is None:
                 self._remember(transport)
                 return connection
             # A loop that was stopped or busy has not yet read the server's goodbye.
-            if not _is_readable(self.opened[transport].get_extra_info("socket").fileno()):
+            if not (known.transport.is_closing() or known.is_readable()):
                 return connection
             transport.abort()
             connection.close()
@@ -171,10 +171,27 @@ class _Connector(internals.UnfinalizedConnector):
     def _remember(self, transport: asyncio.Transport) -> None:
         if len(self.opened) >= self._prune_at:
             self.opened = {
-                outer: inner for outer, inner in self.opened.items() if not inner.is_closing()
+                outer: known
+                for outer, known in self.opened.items()
+                if not known.transport.is_closing()
             }
             self._prune_at = 2 * len(self.opened)
-        self.opened[transport] = internals.socket_transport(transport)
+        self.opened[transport] = _Socket(internals.socket_transport(transport))
+
+
+class _Socket:
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        """The one under any TLS, which is the last to close."""
+        self._descriptor = transport.get_extra_info("socket").fileno()
+        self._poller = select.poll() if hasattr(select, "poll") else None  # Not on Windows.
+        if self._poller and self._descriptor >= 0:
+            self._poller.register(self._descriptor, select.POLLIN)
+
+    def is_readable(self) -> bool:
+        if self._poller:
+            return bool(self._poller.poll(0))
+        return bool(select.select([self._descriptor], [], [], 0)[0])
 
 
 def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -185,16 +202,6 @@ def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
         if hasattr(socket, name):
             made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return made
-
-
-def _is_readable(descriptor: int) -> bool:
-    if descriptor < 0:  # Closed already.
-        return True
-    if not hasattr(select, "poll"):  # Windows
-        return bool(select.select([descriptor], [], [], 0)[0])
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(0))
 
 
 @functools.lru_cache(maxsize=256)

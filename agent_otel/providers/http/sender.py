@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import attrs
+import msgspec
 from opentelemetry import baggage, context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -22,7 +23,7 @@ from agent_otel.providers.formats.sse import is_keep_alive
 from agent_otel.providers.http import compression, loops, urls
 from agent_otel.providers.http.clients import ClientTransfer, HTTPClient
 from agent_otel.providers.http.redaction import redactor
-from agent_otel.providers.http.silence import Silence
+from agent_otel.providers.http.silence import Silence, Watch
 from agent_otel.providers.http.transfer import Authorize, Transfer
 
 MAX_REPLY_BYTES = 128 * 2**20
@@ -114,56 +115,58 @@ class Endpoint:
         self, path: str, body: bytes, decode: Callable[[Any], ModelResponse], stream: Stream | None
     ) -> ModelResponse:
         """POST `body`. The reply is read by `stream` if there is one, and else by `decode`."""
-        exchange = _Exchange(self, path, decode, stream)
+        route, headers, url = self.route, self.headers, self.url.join(path)
+        if route.propagate_trace:
+            headers = dict(headers)
+            _TRACE_CONTEXT.inject(headers)
+        connections = loops.connections(asyncio.get_running_loop())
+        if (client := route.http_client) is None:
+            transfer = connections.pool().transfer(url, headers, body, self.proxy)
+        else:
+            client = await connections.client(client) if callable(client) else client
+            transfer = ClientTransfer(client, url, headers, body)
+        exchange = _Exchange(self, transfer, stream.whole if stream else decode, stream)
         try:
-            return await exchange.run(body)
+            return await exchange.run(connections.watch)
         except ProviderError as error:
             failure = exchange.describe(error).with_traceback(error.__traceback__)
         # Raised out here, it has no chain of earlier exceptions, any of which may quote a key.
         raise failure
 
 
-class _Exchange:
+class _Exchange(msgspec.Struct):
     """One request and its response."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        path: str,
-        decode: Callable[[Any], ModelResponse],
-        decoder: Stream | None,
-    ) -> None:
-        self._endpoint = endpoint
-        self._route = endpoint.route
-        self._path = path
-        self._decode = decoder.whole if decoder else decode
-        self._decoder = decoder
-        self._loop = asyncio.get_running_loop()
-        self._sent: Mapping[str, str] = endpoint.headers
-        self._status: int | None = None
-        self._headers: Mapping[str, str] = {}
-        self._request_id: str | None = None
-        self._stream: Stream | None = None  # `decoder`, once the body has proved to be a stream.
-        self._pieces: list[bytes] = []
+    _endpoint: Endpoint
+    _transfer: Transfer
+    _decode: Callable[[Any], ModelResponse]
+    _decoder: Stream | None
+    _stream: Stream | None = None
+    """`_decoder`, once the body has proved to be a stream."""
+    _status: int | None = None
+    _request_id: str | None = None
+    _pieces: list[bytes] = []
 
-    async def run(self, body: bytes) -> ModelResponse:
-        transfer, broken = await self._prepare(body), None
-        timeout = asyncio.timeout(None)
-        silence = Silence(self._loop, timeout)
+    async def run(self, watch: Watch) -> ModelResponse:
+        route, transfer = self._endpoint.route, self._transfer
+        broken = silence = None
         try:
-            if self._route.authorize:
-                await transfer.authorize(self._route.authorize)
-            self._sent = transfer.sent
-            async with timeout:
-                silence.start(self._route.timeout)
-                await self._start(transfer)
-                await self._receive(transfer, silence)
+            if route.authorize:
+                await transfer.authorize(route.authorize)
+            with Silence(watch, route.timeout) as silence:
+                # An instrumented HTTP library would send the service's baggage on to the provider.
+                token = context.attach(baggage.clear()) if baggage.get_all() else None
+                try:
+                    self._status = await transfer.start()
+                finally:
+                    if token:
+                        context.detach(token)
+                if request_id := next(filter(None, map(transfer.header, _REQUEST_IDS)), None):
+                    self._request_id = codec.clean(request_id)
+                await self._receive(silence, watch.loop.time)
         except transfer.failures as error:
-            broken = self._broken(
-                error, transfer, silence.describe() if timeout.expired() else None
-            )
+            broken = self._broken(error, silence)
         finally:
-            silence.stop()
             await transfer.aclose()
         if self._status is not None and self._status >= 300:
             raise self._refusal()
@@ -175,44 +178,16 @@ class _Exchange:
             # Nothing whole came before the break, so the break is the failure.
             self._status = None
             raise broken from None
-        raw = Raw(self._status or 200, self._headers, self._request_id)
+        raw = Raw(self._status or 200, self._transfer.headers, self._request_id)
         return rebuilt(reply, reply.message, raw)
 
-    # The request.
-
-    async def _prepare(self, body: bytes) -> Transfer:
-        endpoint, client = self._endpoint, self._route.http_client
-        url, headers = endpoint.url.join(self._path), endpoint.headers
-        if self._route.propagate_trace:
-            headers = dict(headers)
-            _TRACE_CONTEXT.inject(headers)
-        if client is None:
-            return loops.connections(self._loop).pool.transfer(url, headers, body, endpoint.proxy)
-        if callable(client):
-            client = await loops.connections(self._loop).client(client)
-        return ClientTransfer(client, url, headers, body)
-
-    async def _start(self, transfer: Transfer) -> None:
-        # An instrumented HTTP library would send the service's baggage on to the provider.
-        token = context.attach(baggage.clear()) if baggage.get_all() else None
-        try:
-            self._status = await transfer.start()
-        finally:
-            if token:
-                context.detach(token)
-        self._headers = transfer.headers
-        if request_id := next(filter(None, map(transfer.header, _REQUEST_IDS)), None):
-            self._request_id = codec.clean(request_id)
-
-    # The response.
-
-    async def _receive(self, transfer: Transfer, silence: Silence) -> None:
+    async def _receive(self, silence: Silence, now: Callable[[], float]) -> None:
         refused = (self._status or 0) >= 300
         room = _MAX_ERROR_BYTES if refused else MAX_REPLY_BYTES
         may_stream = None if refused else self._decoder
-        silence.heard = silence.progressed = self._loop.time()
-        async for chunk in transfer.body():
-            silence.heard = self._loop.time()
+        silence.heard = silence.progressed = now()
+        async for chunk in self._transfer.body():
+            silence.heard = now()
             room -= len(chunk)
             if room < 0:
                 if refused:
@@ -229,7 +204,7 @@ class _Exchange:
                 self._feed(self._stream, chunk, silence)
             else:
                 self._pieces.append(chunk)
-                if chunk.strip():  # Gateways keep a plain reply alive with blank space.
+                if chunk.lstrip():  # Gateways keep a plain reply alive with blank space.
                     silence.progressed = silence.heard
 
     def _feed(self, stream: Stream, chunk: bytes, silence: Silence) -> None:
@@ -241,7 +216,7 @@ class _Exchange:
                 raise _no_completion(error) from None
         if stream.finished:
             if not was_finished:
-                silence.start(_LINGER, keep_alive_factor=1)
+                silence.restart(_LINGER, keep_alive_factor=1)
         # Looking at every event of a fast stream would cost more than it adds in precision.
         elif silence.heard - silence.progressed > 0.01 and not all(map(is_keep_alive, events)):
             silence.progressed = silence.heard
@@ -275,24 +250,26 @@ class _Exchange:
                 code="redirect",
             )
         error = error_from(self._body())
-        kind = self._headers.get("x-amzn-errortype", "").partition(":")[0].rpartition("#")[2]
+        kind = (
+            self._transfer.headers.get("x-amzn-errortype", "").partition(":")[0].rpartition("#")[2]
+        )
         error.code = kind or error.code
         return error
 
-    def _broken(self, error: Exception, transfer: Transfer, silence: str | None) -> ProviderError:
+    def _broken(self, error: Exception, silence: Silence | None) -> ProviderError:
         where = f"{self._endpoint.address}:{self._endpoint.port}"
-        if silence:
-            return ProviderError(f"{where} {silence}.", code="timeout")
+        if silence and silence.expired:
+            return ProviderError(f"{where} {silence.describe()}.", code="timeout")
         message = f"The connection to {where} failed: {_summary(error)}"
         return ProviderError(
-            message, code="timeout" if transfer.is_timeout(error) else "connection_error"
+            message, code="timeout" if self._transfer.is_timeout(error) else "connection_error"
         )
 
     def describe(self, error: ProviderError) -> ProviderError:
         """A copy of the error with the facts of this exchange, and none of its secrets."""
-        route, endpoint = self._route, self._endpoint
+        route, endpoint = self._endpoint.route, self._endpoint
         places = filter(None, (endpoint.url, endpoint.proxy))
-        redact = redactor(self._sent.items(), places)
+        redact = redactor(self._transfer.sent.items(), places)
         body = None
         with contextlib.suppress(RecursionError):
             body = codec.map_strings(error.body, redact)
@@ -309,7 +286,7 @@ class _Exchange:
             request_id=request_id and redact(request_id),
             provider=route.provider,
             model=route.model,
-            headers={name.lower(): redact(value) for name, value in self._headers.items()},
+            headers={name.lower(): redact(value) for name, value in self._transfer.headers.items()},
             body=body,
             billed=None if billed == NO_USAGE else billed,
         )

@@ -29,11 +29,11 @@ class Transfer(Protocol):
     async def authorize(self, authorize: Authorize, /) -> None: ...
 
     async def start(self) -> int:
-        """Send the request, and give the response's status. The rest is for after this."""
+        """Send the request, and give the response's status."""
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """The response's, in a form that outlives the transfer."""
+        """The response's, in a form that outlives the transfer. Empty until it comes."""
 
     def header(self, name: str, /) -> str | None: ...
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-import msgspec
 from opentelemetry.trace import SpanKind
 
 from agent_otel.core import codec, events
@@ -41,14 +40,6 @@ class Target:
             self.labels[names.SERVER_ADDRESS] = location.address
             if location.port:
                 self.labels[names.SERVER_PORT] = location.port
-
-
-class Chunks(msgspec.Struct):
-    """How many pieces of a stream came, and when the first and the last did."""
-
-    count: int = 0
-    first: float = 0.0
-    last: float = 0.0
 
 
 class ChatSpan:
@@ -141,22 +132,22 @@ class ChatSpan:
         error: BaseException | None,
         usage: Usage,
         cost: float | None,
-        chunks: Chunks | None,
+        chunks: Sequence[float],
         unfinished: Message | None,
     ) -> None:
-        """`unfinished` is what had been streamed of an answer that was stopped."""
+        """`chunks` says when each piece came, and `unfinished` what a stopped answer had said."""
         seconds = perf_counter() - self._started
         watcher, labels = self._watcher, self._labels
         answered_as = failure.identifier(response.model) if response else None
         fault = error if error is None else watcher.failure(error)
-        first_chunk = chunks.first - self._started if chunks and chunks.count else None
+        first_chunk = chunks[0] - self._started if chunks else None
         if watcher.metrics:
             kind = None if fault is None else failure.error_type(fault)
             labels = {**labels, names.RESPONSE_MODEL: answered_as} if answered_as else labels
             watcher.metrics.chat(watcher.agent, labels, seconds, usage, cost, kind)
-            if chunks and first_chunk is not None:
-                gaps = chunks.count - 1
-                mean_gap = (chunks.last - chunks.first) / gaps if gaps else None
+            if first_chunk is not None:
+                gaps = len(chunks) - 1
+                mean_gap = (chunks[-1] - chunks[0]) / gaps if gaps else None
                 watcher.metrics.chunks(labels, first_chunk, mean_gap)
         if self._span:
             reason = response.finish_reason if response else "error" if fault else "interrupted"
