@@ -17,7 +17,7 @@ from agent_otel.frontends.request import BadRequest, Body, ChatRequest, Id, Reas
 from agent_otel.frontends.response import SSE_HEADERS, Response
 from agent_otel.frontends.view import DEFAULT_SHOW, Call, Show
 from agent_otel.frontends.writer import Ending, Writer
-from agent_otel.runtime.approvals import Decision
+from agent_otel.runtime.approvals import Decision, Deny
 from agent_otel.runtime.run import RunOptions, new_id
 
 __all__ = ["HEADERS", "history", "read", "respond"]
@@ -122,7 +122,7 @@ def _decision(entry: _Resume) -> Decision:
     if entry.status == "cancelled":
         return False
     said = requests.convert(entry.payload, _Decision, 'payload, such as {"approved": true}')
-    return requests.decision(said.approved, said.reason)
+    return said.approved or Deny(said.reason)
 
 
 def respond(
@@ -265,16 +265,16 @@ def history(messages: Sequence[Message], *, show: Show = DEFAULT_SHOW) -> Json:
     return {"messages": rendered, "interrupts": interrupts}
 
 
-def _content(parts: Sequence[str | stored.File]) -> str | list[Json]:
+def _content(parts: Sequence[str | Attachment]) -> str | list[Json]:
     if len(parts) == 1 and isinstance(parts[0], str):
         return parts[0]
     return [{"type": "text", "text": p} if isinstance(p, str) else _file_part(p) for p in parts]
 
 
-def _file_part(file: stored.File) -> Json:
+def _file_part(file: Attachment) -> Json:
     return {
         "type": "image" if file.media_type.startswith("image/") else "document",
-        "source": {"type": "data", "value": file.base64, "mimeType": file.media_type},
+        "source": {"type": "data", "value": stored.base64_of(file), "mimeType": file.media_type},
         **({"metadata": {"filename": file.name}} if file.name else {}),
     }
 

@@ -14,7 +14,7 @@ from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import Attachment
 from agent_otel.frontends.view import STORED, Call
-from agent_otel.runtime.approvals import Decision, Deny
+from agent_otel.runtime.approvals import Decision
 
 MAX_BODY_BYTES = 100_000_000
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -84,10 +84,6 @@ def convert(data: Any, shape: type[_Shape], what: str) -> _Shape:
         return msgspec.convert(data, shape)
     except ValueError as error:
         raise BadRequest(f"Malformed {what}: {codec.clean(str(error))[:300]}") from None
-
-
-def decision(approved: bool, reason: str | None) -> Decision:
-    return approved or Deny(reason)
 
 
 def attachment(media_type: str, encoded: str, name: str | None) -> Attachment:

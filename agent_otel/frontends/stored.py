@@ -16,16 +16,9 @@ from agent_otel.runtime.state import CallState, State
 
 
 @attrs.frozen
-class File:
-    media_type: str
-    base64: str
-    name: str | None
-
-
-@attrs.frozen
 class Question:
     id: str
-    parts: list[str | File]
+    parts: list[str | Attachment]
 
 
 @attrs.frozen
@@ -121,12 +114,11 @@ class _MadeCall:
         return call
 
 
-def _asked(parts: Iterable[Part]) -> list[str | File]:
+def _asked(parts: Iterable[Part]) -> list[str | Attachment]:
     """Files that the service attached by URL are left out: such a URL may be signed."""
-    asked: list[str | File] = []
-    for part in parts:
-        if type(part) is Text:
-            asked.append(part.text)
-        elif type(part) is Attachment and part.data:
-            asked.append(File(part.media_type, base64.b64encode(part.data).decode(), part.name))
-    return asked
+    asked = [part.text if type(part) is Text else part for part in parts]
+    return [p for p in asked if isinstance(p, str) or (type(p) is Attachment and p.data)]
+
+
+def base64_of(file: Attachment) -> str:
+    return base64.b64encode(file.data or b"").decode()

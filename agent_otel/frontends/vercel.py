@@ -17,7 +17,7 @@ from agent_otel.frontends.request import BadRequest, Body, ChatRequest, Id, Reas
 from agent_otel.frontends.response import SSE_HEADERS, Response
 from agent_otel.frontends.view import DEFAULT_SHOW, Call, Show, as_data
 from agent_otel.frontends.writer import Ending, Writer
-from agent_otel.runtime.approvals import Decision
+from agent_otel.runtime.approvals import Decision, Deny
 from agent_otel.runtime.run import RunOptions, new_id
 
 __all__ = ["HEADERS", "history", "read", "respond"]
@@ -107,12 +107,12 @@ def read(body: Body) -> ChatRequest:
 
 
 def _decisions(parts: Sequence[_Part]) -> dict[str, Decision]:
-    decisions = {}
+    decisions: dict[str, Decision] = {}
     for approval in (part.approval for part in parts if part.state == "approval-responded"):
         if approval is None or approval.approved is None:
             raise BadRequest("An approval's response needs `id` and `approved`.")
         call_id = approval.id.partition(_ASKED_AGAIN)[0]
-        decisions[call_id] = requests.decision(approval.approved, approval.reason)
+        decisions[call_id] = approval.approved or Deny(approval.reason)
     return decisions
 
 
@@ -248,7 +248,7 @@ def _user_message(question: stored.Question) -> Json:
         if isinstance(part, str):
             parts.append({"type": "text", "text": part})
         else:
-            url = f"data:{part.media_type};base64,{part.base64}"
+            url = f"data:{part.media_type};base64,{stored.base64_of(part)}"
             named = {"filename": part.name} if part.name else {}
             parts.append({"type": "file", "mediaType": part.media_type, "url": url, **named})
     return {"id": question.id, "role": "user", "parts": parts}

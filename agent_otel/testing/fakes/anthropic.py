@@ -259,10 +259,10 @@ class Messages(wire.Exchange):
             "content": content,
             "stop_reason": _STOPS[finish],
             "usage": {
-                "input_tokens": counts.uncached,
-                "output_tokens": counts.output,
-                "cache_read_input_tokens": counts.read,
-                "cache_creation_input_tokens": counts.written,
+                "input_tokens": counts.uncached_tokens,
+                "output_tokens": counts.output_tokens,
+                "cache_read_input_tokens": counts.cache_read_tokens,
+                "cache_creation_input_tokens": counts.cache_write_tokens,
             },
         }
 

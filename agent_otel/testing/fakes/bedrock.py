@@ -319,11 +319,11 @@ class Converse(wire.Exchange):
             "stopReason": _STOPS.get(finish, "end_turn"),
             "metrics": {"latencyMs": 1},
             "usage": {
-                "inputTokens": counts.uncached,
-                "outputTokens": counts.output,
-                "cacheReadInputTokens": counts.read,
-                "cacheWriteInputTokens": counts.written,
-                "totalTokens": counts.input + counts.output,
+                "inputTokens": counts.uncached_tokens,
+                "outputTokens": counts.output_tokens,
+                "cacheReadInputTokens": counts.cache_read_tokens,
+                "cacheWriteInputTokens": counts.cache_write_tokens,
+                "totalTokens": counts.input_tokens + counts.output_tokens,
             },
         }
 

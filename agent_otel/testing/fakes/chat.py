@@ -236,11 +236,11 @@ class Chat(openai.OpenAIExchange):
             "model": self.model,
             "choices": [{"index": 0, "message": message, "finish_reason": reason}],
             "usage": {
-                "prompt_tokens": counts.input,
+                "prompt_tokens": counts.input_tokens,
                 "prompt_tokens_details": openai.cache_details(counts),
-                "completion_tokens": counts.output,
-                "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
-                "total_tokens": counts.input + counts.output,
+                "completion_tokens": counts.output_tokens,
+                "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+                "total_tokens": counts.input_tokens + counts.output_tokens,
             },
         }
 

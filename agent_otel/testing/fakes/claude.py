@@ -156,15 +156,14 @@ def check_turn_began_with_thinking(body: Json, turns: Kinds) -> None:
 
     So only what fails both readings is refused.
     """
-    if not _has_budget(body):
-        return
     is_new, thought = True, False
     for role, kinds in turns:
         if role == "assistant":
             is_new, thought = False, thought or (is_new and kinds[0] in THINKING)
         elif set(kinds) != {"tool_result"}:
             is_new, thought = True, thought and "tool_result" in kinds
-    require(is_new or thought, "With a budget, a turn must start with a thinking block.")
+    if _has_budget(body):
+        require(is_new or thought, "With a budget, a turn must start with a thinking block.")
 
 
 def with_thinking(body: Json, turns: Kinds, parts: Sequence[wire.Piece]) -> Sequence[wire.Piece]:

@@ -205,11 +205,11 @@ class GenerateContent(wire.Exchange):
             "modelVersion": self.model,
             "responseId": wire.new_id("response"),
             "usageMetadata": {
-                "promptTokenCount": counts.input,
-                "cachedContentTokenCount": counts.read,
-                "candidatesTokenCount": counts.output - counts.reasoning,
-                "thoughtsTokenCount": counts.reasoning,
-                "totalTokenCount": counts.input + counts.output,
+                "promptTokenCount": counts.input_tokens,
+                "cachedContentTokenCount": counts.cache_read_tokens,
+                "candidatesTokenCount": counts.output_tokens - counts.reasoning_tokens,
+                "thoughtsTokenCount": counts.reasoning_tokens,
+                "totalTokenCount": counts.input_tokens + counts.output_tokens,
             },
         }
 

@@ -80,4 +80,7 @@ def supported(values: Sequence[str]) -> str:
 
 
 def cache_details(counts: wire.Counts) -> Json:
-    return {"cached_tokens": counts.read, "cache_write_tokens": counts.written}
+    return {
+        "cached_tokens": counts.cache_read_tokens,
+        "cache_write_tokens": counts.cache_write_tokens,
+    }

@@ -174,8 +174,8 @@ def _respond(
     exchange: wire.Exchange, reply: Reply, usage: Usage, cut: BaseException | None
 ) -> httpx.Response:
     """`cut` ends a stream early: a refusal as an event, and any other error by being raised."""
-    parts = [_piece(part) for part in reply.parts]
-    answer = exchange.answer(parts, reply.finish, wire.Counts.of(usage))
+    counts = wire.Counts(**{name: count or 0 for name, count in attrs.asdict(usage).items()})
+    answer = exchange.answer([_piece(part) for part in reply.parts], reply.finish, counts)
     if not exchange.streams:
         return _response(exchange, 200, [wire.dumps(answer).encode()])
     events = list(exchange.events(answer))

@@ -244,11 +244,11 @@ class Responses(openai.OpenAIExchange):
             "error": None,
             "output": output,
             "usage": {
-                "input_tokens": counts.input,
+                "input_tokens": counts.input_tokens,
                 "input_tokens_details": openai.cache_details(counts),
-                "output_tokens": counts.output,
-                "output_tokens_details": {"reasoning_tokens": counts.reasoning},
-                "total_tokens": counts.input + counts.output,
+                "output_tokens": counts.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+                "total_tokens": counts.input_tokens + counts.output_tokens,
             },
         }
 

@@ -15,7 +15,6 @@ import attrs
 
 from agent_otel.core.codec import Json
 from agent_otel.core.messages import Reasoning, Text, ToolCall
-from agent_otel.core.usage import Usage
 from agent_otel.testing.fakes import models
 from agent_otel.testing.fakes.prompt import Level
 from agent_otel.testing.script import ScriptError, Search
@@ -41,27 +40,17 @@ class Refusal(Exception):
 
 @attrs.frozen
 class Counts:
-    """`input` includes the cache and `output` includes reasoning."""
+    """A `Usage` in which nothing is unknown."""
 
-    input: int
-    output: int
-    read: int
-    written: int
-    reasoning: int
-
-    @classmethod
-    def of(cls, usage: Usage) -> Counts:
-        return cls(
-            input=usage.input_tokens or 0,
-            output=usage.output_tokens or 0,
-            read=usage.cache_read_tokens or 0,
-            written=usage.cache_write_tokens or 0,
-            reasoning=usage.reasoning_tokens or 0,
-        )
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
 
     @property
-    def uncached(self) -> int:
-        return self.input - self.read - self.written
+    def uncached_tokens(self) -> int:
+        return self.input_tokens - self.cache_read_tokens - self.cache_write_tokens
 
 
 @attrs.define

@@ -16,7 +16,7 @@ from agent_otel.runtime.run import Run
 from agent_otel.telemetry import attributes as names, content
 from agent_otel.telemetry.redaction import Redact, Scrubber
 from agent_otel.telemetry.shortening import CUT_MARK, body_of, digest
-from agent_otel.testing.replay.messages import with_stand_in
+from agent_otel.testing.replay.reading import with_stand_in
 from agent_otel.testing.replay.recordings import Recording, Turn
 from agent_otel.testing.script import ScriptError
 

@@ -18,8 +18,12 @@ from agent_otel.core.usage import Usage
 from agent_otel.runtime.run import Run, current
 from agent_otel.telemetry import attributes as names
 from agent_otel.testing.replay.comparison import begins_with, compare, departure
-from agent_otel.testing.replay.messages import read_messages
-from agent_otel.testing.replay.reading import failure_of, naming_the_file, whole_number
+from agent_otel.testing.replay.reading import (
+    failure_of,
+    naming_the_file,
+    read_messages,
+    whole_number,
+)
 from agent_otel.testing.replay.recordings import Recording, Turn, read_recordings
 from agent_otel.testing.script import ScriptError, stream
 from agent_otel.traces import messages

@@ -11,13 +11,13 @@ from agent_otel.core.messages import Message
 from agent_otel.core.results import ModelResponse
 from agent_otel.runtime.answers import is_empty
 from agent_otel.telemetry import attributes as names
-from agent_otel.testing.replay.messages import read_messages
 from agent_otel.testing.replay.reading import (
     choices,
     failure_of,
     is_summary,
     outermost,
     overflowed,
+    read_messages,
     recorded,
     runs_named,
     was_answered,
