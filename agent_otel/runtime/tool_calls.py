@@ -139,10 +139,11 @@ class Batch:
                     journal.add(not_run, CallSuspended(call.id, started=False))
 
     def _mark_started(self, job: _Job) -> None:
-        each, job.begun = job.state, job.again
-        earlier = job.tool and outcomes.earlier_try(self._run, job.tool, each.approved)
-        key = each.key or (earlier.key if earlier else None) or self._run.new_id()
-        self._journal.add(CallStarted(each.call.id, key))
+        each, key, job.begun = job.state, job.state.key, job.again
+        if job.tool and job.tool.idempotent and not key:  # It may repeat one that timed out.
+            earlier = outcomes.earlier_try(self._run, job.tool, each.approved)
+            key = earlier.key if earlier else None
+        self._journal.add(CallStarted(each.call.id, key or self._run.new_id()))
         if job.sub_agent:
             self._journal.add(SubAgentWrote(each.call.id))
 
