@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import attrs
 
 from agent_otel.core.messages import Part, Reasoning, Text
@@ -43,37 +45,37 @@ def separated(reply: ModelResponse, *, may_lack_opening: bool) -> ModelResponse:
 class ThoughtsApart(Relay):
     """The same for a stream's `Deltas`. A tag may be split between pieces."""
 
+    text: Callable[..., None]
+    """The method for the part of the reply that has been reached."""
+
     def __init__(self, deltas: Deltas) -> None:
         super().__init__(deltas)
         self._held = ""
-        self._take = self._opening  # The method for the part of the reply that has been reached.
-
-    def text(self, text: str, /) -> None:
-        self._take(text)
+        self.text = self._opening
 
     def close(self, reply: ModelResponse) -> None:
         """Pass on what was held for being the start of a tag, or taken for a thought in error."""
-        if self._take != self._thought:
+        if self.text != self._thought:
             rest = self._held
         else:
             rest = reply.text
             if self._held:
                 self.reasoning(self._held)
-        self._take = self._deltas.text  # A method of its own is a cycle, and holds the whole run.
+        self.text = self._deltas.text  # A method of its own is a cycle, and holds the whole run.
         if rest:
-            self._take(rest)
+            self.text(rest)
 
     def _opening(self, text: str, /) -> None:
         held, self._held = self._held + text, ""
         start = held.lstrip()
         if start.startswith(_OPEN):
-            self._take = self._thought
-            self._take(start.removeprefix(_OPEN))
+            self.text = self._thought
+            self.text(start.removeprefix(_OPEN))
         elif _OPEN.startswith(start):
             self._held = held
         else:
-            self._take = self._deltas.text
-            self._take(held)
+            self.text = self._deltas.text
+            self.text(held)
 
     def _thought(self, text: str, /) -> None:
         thought, closed, answer = (self._held + text).partition(_CLOSE)
@@ -82,10 +84,10 @@ class ThoughtsApart(Relay):
         if thought := thought.removesuffix(self._held):
             self.reasoning(thought)
         if closed:
-            self._take = self._gap
-            self._take(answer)
+            self.text = self._gap
+            self.text(answer)
 
     def _gap(self, text: str, /) -> None:
         if text := text.lstrip():
-            self._take = self._deltas.text
-            self._take(text)
+            self.text = self._deltas.text
+            self.text(text)

@@ -69,8 +69,15 @@ class _Link:
                 self.location = info.locate()
         except ConfigurationError as error:
             self.problem = error
-        self.target = Target(model.provider, model.model, info, self.location)
+        self._target = Target(model.provider, model.model, info, self.location)
         self.circuit = breaker.Circuit(model, self.location.identity if self.location else None)
+
+    def target(self) -> Target:
+        """A model's name may change between calls, as a `Replay`'s does after a failover."""
+        model, target = self.model, self._target
+        if model.model != target.model or model.provider != target.provider:
+            self._target = Target(model.provider, model.model, info_of(model), self.location)
+        return self._target
 
 
 class Chain:
@@ -92,10 +99,10 @@ class Chain:
 
     async def check_prices(self) -> None:
         """Load the price list off the event loop, and refuse a budget that it cannot keep."""
-        for link in self._links:
-            if cost.must_load(link.target.seller, link.target.info.price):
+        for target in map(_Link.target, self._links):
+            if cost.must_load(target.seller, target.info.price):
                 await Work(cost.load).run()
-            check_price(self._run, link.target)
+            check_price(self._run, target)
 
     @property
     def model(self) -> Model:
@@ -216,7 +223,8 @@ class Chain:
     ) -> ModelResponse:
         if stream:
             stream.retract()  # A failover, or middleware that asks again, splices no answers.
-        with ModelCall(self._run, link.target, request, stream) as call:
+        target = link.target()
+        with ModelCall(self._run, target, request, stream) as call:
             reply, pauses = await self._send(call, link, request, stream, retries), 0
             while reply.finish_reason == "pause" and not reply.tool_calls:
                 if (pauses := pauses + 1) > MAX_CONTINUATIONS:
@@ -228,7 +236,7 @@ class Chain:
                 reply = _joined(reply, await self._send(call, link, resumed, stream, retries))
             call.response = reply
             breaker.succeeded(link.circuit)
-        answer.request, answer.target, answer.prefix = request, link.target, call.prefix
+        answer.request, answer.target, answer.prefix = request, target, call.prefix
         return reply
 
     async def _send(

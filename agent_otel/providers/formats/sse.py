@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+# From the value of an event's first data line to the event's end.
+_DATA = re.compile(rb"^(?:\xef\xbb\xbf)?data:[ \t]*+(.*+(?:\n.++)*+)", re.MULTILINE)
 _KEEP_ALIVE = re.compile(
     rb'"type":\s*"(?:ping|keep[-_]?alive|heartbeat)"'
     rb'|"choices":\s*\[\s*\]|"delta":\s*\{(?:\s*"\w+":\s*(?:""|null|"assistant"),?)*\s*\}'
@@ -17,46 +19,30 @@ def is_keep_alive(data: bytes) -> bool:
 
 
 class SSEParser:
-    """Gives each event's data. Every format repeats the event's name there, so names are skipped.
-
-    `bytes.splitlines` splits on CR, LF and CRLF alone, so U+2028 in a line is safe.
-    """
+    """Gives each event's data. Every format repeats its name there, so names are skipped."""
 
     def __init__(self) -> None:
-        self._partial: list[bytes] = []
-        self._data: bytes | bytearray | None = None
+        self._unread = bytearray()
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if not chunk:
+        if chunk and (self._after_cr or b"\r" in chunk):
+            is_split_crlf = self._after_cr and chunk.startswith(b"\n")
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk[is_split_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        unread, searched = self._unread, max(len(self._unread) - 1, 0)
+        unread += chunk
+        if (end := unread.rfind(b"\n\n", searched)) < 0:
             return []
-        split_crlf = self._after_cr and chunk.startswith(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        lines = chunk.splitlines()[split_crlf:]
-        rest = None if chunk.endswith((b"\n", b"\r")) else lines.pop()
-        if lines and self._partial:
-            lines[0] = b"".join([*self._partial, lines[0]])
-            self._partial.clear()
-        if rest is not None:
-            self._partial.append(rest)
-
-        events = []
-        data = self._data
-        for line in lines:
-            if not line:
-                if data:
-                    events.append(bytes(data))
-                data = None
-            elif line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
-                value = line.partition(b":")[2].lstrip()
-                if data is None:
-                    data = value
-                else:  # A bytearray grows in place, which keeps an event of many lines linear.
-                    data = bytearray(data) if type(data) is bytes else data
-                    data += b"\n" + value
-        self._data = data
-        return events
+        events: list[bytes] = _DATA.findall(unread, 0, end)
+        del unread[: end + 2]
+        return list(map(_data_lines, events)) if b"\n" in b"".join(events) else events
 
     def close(self) -> list[bytes]:
         """The last event, if the body ended without a blank line."""
         return self.feed(b"\n\n\n")
+
+
+def _data_lines(event: bytes) -> bytes:
+    first, *rest = event.split(b"\n")
+    return b"\n".join([first, *(line[5:] for line in rest if line.startswith(b"data:"))])

@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import io
-import select
-import socket
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -15,6 +14,7 @@ from aiohttp.connector import Connection
 from yarl import URL
 
 from agent_otel.providers.http import compression, internals, trust
+from agent_otel.providers.http.sockets import Socket, kept_alive
 from agent_otel.providers.http.transfer import Authorize, Transfer
 from agent_otel.providers.http.urls import CONNECT_TIMEOUT, BaseURL
 
@@ -22,18 +22,16 @@ if TYPE_CHECKING:
     import httpx
 
 _LARGE_BODY = 2**20  # aiohttp wants more than this written in pieces.
-# While a model thinks, its connection is idle, and a NAT gateway would forget it. macOS calls
-# TCP_KEEPIDLE TCP_KEEPALIVE.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+_QUICK_READS, _QUICK_SECONDS, _REST_SECONDS = 4, 0.002, 0.004
 
 
 class Pool:
     """One loop's connections, to any number of hosts and with no limit."""
 
     def __init__(self) -> None:
-        self._connector = _Connector()
-        self._session = aiohttp.ClientSession(
-            connector=self._connector,
+        self.connector = _Connector()
+        self.session = aiohttp.ClientSession(
+            connector=self.connector,
             cookie_jar=aiohttp.DummyCookieJar(),  # One pool serves every key and tenant.
             max_field_size=2**16,
             auto_decompress=False,
@@ -43,19 +41,19 @@ class Pool:
     def transfer(
         self, url: str, headers: Mapping[str, str], body: bytes, proxy: BaseURL | None
     ) -> Transfer:
-        return _Transfer(self._session, url, headers, body, proxy)
+        return _Transfer(self, url, headers, body, proxy)
 
     async def aclose(self) -> None:
         # A polite close waits on the peer, which the loop may not live to hear from.
-        for known in self._connector.opened.values():
+        for known in self.connector.opened.values():
             known.transport.abort()
-        await self._session.close()
+        await self.session.close()
         await asyncio.sleep(0)
 
     def drop(self) -> None:
         """Close this process's sockets. The loop is gone, or its poller is a parent process's."""
-        self._session.detach()
-        for transport, known in self._connector.opened.items():
+        self.session.detach()
+        for transport, known in self.connector.opened.items():
             internals.close_without_loop(transport, known.transport)
 
 
@@ -64,13 +62,13 @@ class _Transfer:
 
     def __init__(
         self,
-        session: aiohttp.ClientSession,
+        pool: Pool,
         url: str,
         headers: Mapping[str, str],
         body: bytes,
         proxy: BaseURL | None,
     ) -> None:
-        self._session = session
+        self._pool = pool
         self._url = url
         self._body = body
         self._proxy = proxy
@@ -94,7 +92,7 @@ class _Transfer:
     async def start(self) -> int:
         url, proxy, body = self._url, self._proxy, self._body
         secure = url.startswith("https") or (proxy is not None and proxy.scheme == "https")
-        response = self._response = await self._session.request(
+        response = self._response = await self._pool.session.request(
             "POST",
             _url(url),
             headers=self.sent,
@@ -109,8 +107,21 @@ class _Transfer:
 
     def body(self) -> AsyncIterable[bytes]:
         assert self._response is not None
-        chunks = self._response.content.iter_any()
+        content = self._response.content
+        chunks = content.iter_any() if content.is_eof() else self._gathered(self._response)
         return compression.unpacked(chunks, self.header("content-encoding"))
+
+    async def _gathered(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        """A wake-up costs as much as a dozen deltas, so a very fast stream is read in batches."""
+        reads, since = 0, time.monotonic()
+        while chunk := await response.content.readany():
+            yield chunk
+            if (reads := reads + 1) == _QUICK_READS:
+                transport = response.connection and response.connection.transport
+                socket = self._pool.connector.opened.get(transport) if transport else None
+                if socket and time.monotonic() - since < _QUICK_SECONDS:
+                    await socket.rest(_REST_SECONDS)
+                reads, since = 0, time.monotonic()
 
     async def aclose(self) -> None:
         # A body that came whole has given its connection back already.
@@ -148,8 +159,8 @@ class _LazyHeaders(Mapping[str, str]):
 
 class _Connector(internals.UnfinalizedConnector):
     def __init__(self) -> None:
-        super().__init__(limit=0, socket_factory=_kept_alive_socket)
-        self.opened: dict[asyncio.Transport, _Socket] = {}
+        super().__init__(limit=0, socket_factory=kept_alive)
+        self.opened: dict[asyncio.Transport, Socket] = {}
         self._prune_at = 0
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
@@ -162,8 +173,7 @@ class _Connector(internals.UnfinalizedConnector):
             if (known := self.opened.get(transport)) is None:
                 self._remember(transport)
                 return connection
-            # A loop that was stopped or busy has not yet read the server's goodbye.
-            if not (known.transport.is_closing() or known.is_readable()):
+            if known.is_idle():
                 return connection
             transport.abort()
             connection.close()
@@ -176,32 +186,7 @@ class _Connector(internals.UnfinalizedConnector):
                 if not known.transport.is_closing()
             }
             self._prune_at = 2 * len(self.opened)
-        self.opened[transport] = _Socket(internals.socket_transport(transport))
-
-
-class _Socket:
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
-        """The one under any TLS, which is the last to close."""
-        self._descriptor = transport.get_extra_info("socket").fileno()
-        self._poller = select.poll() if hasattr(select, "poll") else None  # Not on Windows.
-        if self._poller and self._descriptor >= 0:
-            self._poller.register(self._descriptor, select.POLLIN)
-
-    def is_readable(self) -> bool:
-        if self._poller:
-            return bool(self._poller.poll(0))
-        return bool(select.select([self._descriptor], [], [], 0)[0])
-
-
-def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    family, kind, protocol, _, _ = address
-    made = socket.socket(family, kind, protocol)
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-    for name, value in _KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return made
+        self.opened[transport] = Socket(internals.socket_transport(transport))
 
 
 @functools.lru_cache(maxsize=256)
