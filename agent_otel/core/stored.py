@@ -49,6 +49,15 @@ _ROLES = get_args(Role)
 _fields = functools.cache(msgspec.structs.fields)
 
 
+class _Response(msgspec.Struct):
+    """A stored `ModelResponse`: no message, and no headers, which may hold cookies."""
+
+    usage: Usage
+    finish_reason: Any = "stop"
+    id: Any = None
+    model: Any = None
+
+
 def dump_messages(messages: Iterable[Message]) -> str:
     """A history as versioned JSON, with providers' opaque data and the runs' records."""
     return codec.encode({"version": FORMAT_VERSION, "messages": _dump_all(messages)}).decode()
@@ -90,9 +99,8 @@ def _dump_record(record: Record) -> Json:
         value = getattr(record, field.name)
         if field.name == "messages":
             data["messages"] = _dump_all(value)
-        elif field.name == "response":  # Less its message, and its headers, which may hold cookies.
-            kept = ("usage", "finish_reason", "id", "model")
-            data["response"] = {name: getattr(value, name) for name in kept}
+        elif field.name == "response":
+            data["response"] = _Response(value.usage, value.finish_reason, value.id, value.model)
         elif value != field.default:
             data[field.name] = value
     return data
@@ -111,23 +119,19 @@ def _load_message(data: Json) -> Message:
 
 def _load_record(data: Json) -> Record:
     cls: type[Record] = _TYPES[data["type"]]
-    if not _holds_messages(cls):
+    if (outline := _outline(cls)) is None:
         return msgspec.convert(data, cls)
-    fields = [field for field in _fields(cls) if field.name in data]
-    return cls(**{field.name: _load_field(field, data[field.name]) for field in fields})
+    fields = msgspec.structs.asdict(msgspec.convert(data, outline))
+    if response := fields.get("response"):
+        fields["response"] = ModelResponse(records.STORED_APART, *msgspec.structs.astuple(response))
+    else:
+        fields["messages"] = tuple(map(_load_message, fields["messages"]))
+    return cls(**fields)
 
 
 @functools.cache
-def _holds_messages(cls: type[Record]) -> bool:
-    """msgspec cannot tell a message's parts apart, so such a record is loaded field by field."""
-    return any(field.name in ("messages", "response") for field in _fields(cls))
-
-
-def _load_field(field: Any, value: Any) -> Any:
-    if field.name == "messages":
-        return tuple(map(_load_message, value))
-    if field.name == "response":
-        return ModelResponse(
-            records.STORED_APART, **{**value, "usage": msgspec.convert(value["usage"], Usage)}
-        )
-    return msgspec.convert(value, field.type)
+def _outline(cls: type[Record]) -> type[msgspec.Struct] | None:
+    """For a record that holds messages, whose parts msgspec cannot tell apart: the rest of it."""
+    stand_ins = {"messages": list[Any], "response": _Response}
+    fields = [(name, kind) for name, kind in stand_ins.items() if name in cls.__struct_fields__]
+    return msgspec.defstruct(cls.__name__, fields, bases=(cls,)) if fields else None

@@ -14,6 +14,7 @@ from agent_otel.core.messages import Prompt
 from agent_otel.core.model import ModelInfo, Price
 from agent_otel.core.records import ModelAnswered
 from agent_otel.runtime.budget import Budget
+from agent_otel.runtime.model_call import check_price
 from agent_otel.runtime.own_call import OwnCall
 from agent_otel.runtime.run import Run, RunConfig, RunningCall, RunOptions, current
 from agent_otel.runtime.watch.chat import Target
@@ -95,6 +96,7 @@ class RunContext(Injected, Generic[Deps]):
         `messages` and `instructions` are as you give them to the vendor's SDK, or are our own.
         """
         run, target = self._run, Target(label(provider), label(model), ModelInfo(price=price))
+        check_price(run, target)
         with OwnCall(run, target, OwnCall.sdks.read_request(messages, instructions)) as call:
             yield call
             if call.response is None:

@@ -51,7 +51,6 @@ class ModelCall:
     def __enter__(self) -> Self:
         run, target = self._run, self._target
         run.ledger.check(model_call=True)
-        check_price(run, target)
         if self._stream:
             self._stream.times, self._stream.reported = [], NO_USAGE
         self.prefix = _prefix(self._request)
@@ -92,7 +91,7 @@ class ModelCall:
 
 
 def check_price(run: Run, target: Target) -> None:
-    # Asked even with no budget, so that loading the price list never counts as the model's time.
+    """Call it before the `chat` span starts, so that loading the list is not the model's time."""
     if not has_price(target.seller, target.model, target.info.price) and run.ledger.needs_prices():
         raise ConfigurationError(
             f"A cost budget needs a price, and none is known for {target.provider}:{target.model}. "

@@ -169,6 +169,7 @@ class Compactor:
         config, room = self._config, layout.summary_room
         models = [*filter(None, [config.summarizer]), model]
         chain = Chain(config, [*models, *(m for m in config.models if m is not model)], self._run)
+        await chain.check_prices()
         if config.summarizer and (window := self._window(config.summarizer)):
             piece = window * BYTES_PER_TOKEN // 2
         words = min(room // 8, 1500)
