@@ -194,11 +194,11 @@ class HTTPModel(abc.ABC):
         call = Call(self._learner.format_for(request), request, self.timeout)
         if hooks.before_request is not None:
             hooks.before_request(self)
-        path = self._paths[call.choices.stream]
+        path, stream = self._paths[call.choices.stream], None
         try:
-            return call.checked(
-                await endpoint.send(path, call.body, call.wire.decode, call.open_stream())
-            )
+            if call.choices.stream:
+                stream = call.open_stream()
+            return call.checked(await endpoint.send(path, call.body, call.wire.decode, stream))
         except asyncio.CancelledError:
             call.cancelled()
             raise

@@ -25,6 +25,10 @@ _HISTORY_WORTH_KEEPING = 16_000  # Bytes.
 
 
 class Call:
+    _stream: StreamDecoder | None = None
+    _thoughts: think_tags.ThoughtsApart | None = None
+    _held: _TextHeld | None = None
+
     def __init__(self, wire: Format, request: ModelRequest, timeout: float) -> None:
         if request.tools.deferred and not wire.facts.tool_search:
             request = attrs.evolve(request, tools=_undeferred(request))
@@ -39,9 +43,6 @@ class Call:
             encoded = transcript.with_instruction(wire, encoded, choices.instruction)
         choices.stream = request.deltas is not None or self._may_outlast(timeout)
         self.body = codec.encode(wire.with_options(wire.encode_request(request, encoded, choices)))
-        self._stream: StreamDecoder | None = None
-        self._thoughts: think_tags.ThoughtsApart | None = None
-        self._held: _TextHeld | None = None
 
     def _would_lose_cache(self, encoded: Encoded) -> bool:
         """Claude's cache of the history holds only while `tool_choice` stays the same."""
@@ -61,13 +62,13 @@ class Call:
         wanted = streaming == "always" or (streaming == "when_long" and is_long)
         return wanted and "stream" not in self.wire.options
 
-    def open_stream(self) -> StreamDecoder | None:
+    def open_stream(self) -> StreamDecoder:
         deltas: Deltas = Unheard()
         if (listener := self.request.deltas) is not None:
             if self._must_obey and self.request.tool_choice != "none":
                 listener = self._held = _TextHeld(listener)
             deltas = self._thoughts = think_tags.ThoughtsApart(listener)
-        self._stream = self.wire.stream_decoder(deltas) if self.choices.stream else None
+        self._stream = self.wire.stream_decoder(deltas)
         return self._stream
 
     def cancelled(self) -> None:

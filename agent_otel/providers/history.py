@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import operator
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,7 @@ _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _CONTINUE = Message("user", [Text("(continue)")])
 _HOSTED_WORK = (HostedCall, HostedResult, Opaque)
 _SIGNATURES = frozenset({"thoughtSignature", "extra_content"})  # A signed call must not change.
+_flatten, _parts_of = itertools.chain.from_iterable, operator.attrgetter("parts")
 
 
 class Translator:
@@ -67,16 +69,19 @@ class Translator:
         """False if later messages could change what was given for these. Then start again."""
 
     def translate(self, messages: Sequence[Message]) -> list[Message]:
+        wire, kinds = self._wire, set(map(type, _flatten(map(_parts_of, messages))))
+        if Opaque in kinds or not wire.facts.replays_reasoning:
+            messages = list(_as_it_was_asked(wire, messages))
         turns = in_order(messages)
-        if self._wire.late_hosted_results:
-            _disown_abandoned(turns, self._wire.source, self._tools)
-        _silence_taken_over(turns, self._wire.source)
-        has_prompt = bool(messages) and messages[-1].role == "user"
+        if HostedCall in kinds or HostedResult in kinds:
+            if wire.late_hosted_results:
+                _disown_abandoned(turns, wire.source, self._tools)
+            _silence_taken_over(turns, wire.source)
         sent: list[Message] = []
         for turn in turns:
             if turn.role == "assistant":
-                if turn.source == self._wire.source:  # Repeat what it was sent before this reply.
-                    sent += self._user_if_needed()
+                if self._needs_user and turn.source == wire.source:
+                    sent.append(self._user(_CONTINUE))  # As it was sent before this reply.
                 sent += self._reply(turn)
                 is_last_word = sent and not self._unanswered
                 self._needs_user = bool(is_last_word) and self._is_finished_reply(sent[-1])
@@ -84,9 +89,11 @@ class Translator:
                 sent += self._results(turn)
                 self._needs_user = False
             else:
-                sent.append(self._user(turn, is_prompt=has_prompt and turn is turns[-1]))
-        sent += self._user_if_needed()
-        self.can_go_on = not (self._in_flight and self._wire.late_hosted_results)
+                is_prompt = turn is turns[-1] and messages[-1].role == "user"
+                sent.append(self._user(turn, is_prompt=is_prompt))
+        if self._needs_user:  # APIs refuse a history that ends with a reply, or would add to it.
+            sent.append(self._user(_CONTINUE))
+        self.can_go_on = not (self._in_flight and wire.late_hosted_results)
         return sent
 
     def _is_finished_reply(self, message: Message) -> bool:
@@ -99,11 +106,7 @@ class Translator:
         at_work = self._in_flight or type(_last_said(message)) in _HOSTED_WORK
         return not (self._wire.late_hosted_results and at_work)
 
-    def _user_if_needed(self) -> list[Message]:
-        """APIs refuse a history that ends with a finished reply, or would add to that reply."""
-        return [self._user(_CONTINUE, is_prompt=False)] if self._needs_user else []
-
-    def _user(self, message: Message, *, is_prompt: bool) -> Message:
+    def _user(self, message: Message, *, is_prompt: bool = False) -> Message:
         self._in_flight, self._needs_user = set(), False
         fit = self._attachments.fit_prompt if is_prompt else self._attachments.fit
         parts = [
@@ -114,9 +117,11 @@ class Translator:
         return Message("user", parts or [Text("(empty)")])
 
     def _results(self, message: Message) -> Iterator[Message]:
-        results = [self._result(part) for part in message.parts if type(part) is ToolResult]
+        results: list[ToolResult] = []
         moved: list[Part] = []
-        for index, result in enumerate(results):
+        for part in message.parts:
+            assert type(part) is ToolResult
+            results.append(result := self._result(part))
             if not result.attachments:
                 continue
             fitted = [self._attachments.fit(file) for file in result.attachments]
@@ -127,36 +132,33 @@ class Translator:
                 moved += [Text(f"Files returned by {result.name} (call {result.call_id}):"), *files]
                 files = ()
             content = "\n".join(filter(None, texts))
-            results[index] = attrs.evolve(result, content=content, attachments=files)
+            results[-1] = attrs.evolve(result, content=content, attachments=files)
         yield _with_parts(message, results)
         if moved:
             yield Message("user", moved)
 
     def _reply(self, message: Message) -> Iterator[Message]:
+        item_ids = set()
         for part in message.parts:
             if type(part) is HostedCall and part.name == HOSTED_SEARCH:
                 self._queries[part.id] = search_query(part.arguments)
-        if message.source == self._wire.source and self._repeats_item(message):
+            if type(native := getattr(part, "native", None)) is dict and native.get("id"):
+                item_ids.add(native["id"])
+        if item_ids and message.source == self._wire.source and self._repeats(message, item_ids):
             message = Message("assistant", message.parts)
         in_flight = _after_replay(message, self._wire.source, self._tools, self._in_flight)
         self._in_flight = in_flight or set()
         if in_flight is None:
             yield from self._foreign(message)
         elif message.parts:
-            parts = [self._own(p) if type(p) is ToolCall else p for p in message.parts]
+            parts = [self._sendable(p) if type(p) is ToolCall else p for p in message.parts]
             yield _with_parts(message, parts)
 
-    def _repeats_item(self, message: Message) -> bool:
+    def _repeats(self, message: Message, item_ids: set[str]) -> bool:
         """Whether a reply is in the history twice. The ids of its items may go back only once."""
-        ids = set()
-        for part in message.parts:
-            if type(native := getattr(part, "native", None)) is dict and native.get("id"):
-                ids.add(native["id"])
-        if not ids:
-            return False
-        ids -= {call.id for call in message.tool_calls}  # These can simply be replaced.
-        repeats = not self._item_ids.isdisjoint(ids)
-        self._item_ids |= ids
+        item_ids -= {call.id for call in message.tool_calls}  # These can simply be replaced.
+        repeats = not self._item_ids.isdisjoint(item_ids)
+        self._item_ids |= item_ids
         return repeats
 
     def _foreign(self, message: Message) -> Iterator[Message]:
@@ -179,13 +181,8 @@ class Translator:
         if texts or calls:
             yield Message("assistant", [*texts, *map(self._adopt, calls)])
 
-    def _own(self, call: ToolCall) -> ToolCall:
-        sent = attrs.evolve(call, id=self._free_id(call.id)) if call.id in self._used else call
-        return self._expect_result(sent)
-
     def _adopt(self, call: ToolCall) -> ToolCall:
-        sent = ToolCall(self._free_id(call.id), call.name, call.arguments)
-        return self._expect_result(sent)
+        return self._sendable(ToolCall(self._free_id(call.id), call.name, call.arguments))
 
     def _free_id(self, chosen: str) -> str:
         # A hash, not a random id: each return to a provider must rebuild the same prefix.
@@ -194,7 +191,10 @@ class Translator:
             chosen = hashlib.sha256(seed).hexdigest()[:9]
         return chosen
 
-    def _expect_result(self, sent: ToolCall) -> ToolCall:
+    def _sendable(self, sent: ToolCall) -> ToolCall:
+        """The call with a free id and a legal name. Its result is then expected."""
+        if sent.id in self._used:
+            sent = attrs.evolve(sent, id=self._free_id(sent.id))
         # Models invent names, such as multi_tool_use.parallel, that even their own API refuses.
         name = _NOT_IN_A_NAME.sub("_", sent.name)[:64] or "unknown"
         if name != sent.name and _SIGNATURES.isdisjoint(sent.native or ()):
@@ -211,6 +211,17 @@ class Translator:
             return result
         found = tuple(name for name in result.tools_found if name in self._tools.deferred)
         return attrs.evolve(result, tools_found=found or None)
+
+
+def _as_it_was_asked(wire: Format, messages: Sequence[Message]) -> Iterator[Message]:
+    """The history with each instruction of ours in its place, before the reply that it led to."""
+    for message in messages:
+        if message.source == wire.source:
+            if instruction := memos(message).get("instruction"):
+                yield Message.user(instruction)
+            if not wire.facts.replays_reasoning:
+                message = attrs.evolve(message, source=None)
+        yield message
 
 
 def _with_parts(message: Message, parts: Sequence[Part]) -> Message:

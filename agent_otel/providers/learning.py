@@ -32,17 +32,17 @@ class Learner:
         self.facts = facts
         self._make_format = make_format
         self._formats: dict[Facts, Format] = {}
-        self._latest: Format | None = None
+        self._usual: Format | None = None
 
     def format_for(self, request: ModelRequest) -> Format:
-        run: _RunLessons | None = request.cache.get(self)
-        return self._format(attrs.evolve(self.facts, **run.changes) if run else self.facts)
+        if run := request.cache.get(self):
+            return self._format(attrs.evolve(self.facts, **run.changes))
+        if self._usual is None or self._usual.facts is not self.facts:
+            self._usual = self._format(self.facts)
+        return self._usual
 
     def _format(self, facts: Facts) -> Format:
-        if (wire := self._latest) is None or wire.facts is not facts:
-            wire = self._formats.get(facts) or self._make_format(facts)
-            wire = self._latest = self._formats.setdefault(facts, wire)
-        return wire
+        return self._formats.get(facts) or self._formats.setdefault(facts, self._make_format(facts))
 
     def learn(self, error: ProviderError, call: Call, timeout: float) -> str | None:
         """Change the facts so that the request would differ, and give the name of what changes."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from itertools import filterfalse
 
 import attrs
 import msgspec
 
 from agent_otel.core import codec
-from agent_otel.core.memos import is_memo, memos
+from agent_otel.core.memos import is_memo
 from agent_otel.core.messages import Message, Opaque
 from agent_otel.core.model import ModelRequest, Toolset
 from agent_otel.providers.attachments import Attachments
@@ -21,16 +21,15 @@ from agent_otel.providers.history import Translator
 def encode(wire: Format, request: ModelRequest, *, marks: bool) -> Encoded:
     """The request's history and tools. What the run's earlier requests had is not encoded again."""
     messages, tools = wire.history(request), request.tools
-    transcript: _Transcript | None = request.cache.get(wire)
-    if transcript is None or not transcript.leads_to(messages, tools):
+    # Taken out, so that if encoding fails halfway, the next request starts afresh.
+    transcript: _Transcript | None = request.cache.pop(wire, None)
+    if transcript is None or not transcript.extend_to(messages, tools, marks):
         transcript = _Transcript(wire, tools)
-    request.cache.pop(wire, None)  # If encoding fails halfway, the next request starts afresh.
-    transcript.extend_to(messages, tools)
+        transcript.extend_to(messages, tools, marks)
     if transcript.attachments.too_old > transcript.attachments.left_out:
         transcript = _Transcript(wire, tools, files_left_out=transcript.attachments.too_old)
-        transcript.extend_to(messages, tools)
+        transcript.extend_to(messages, tools, marks)
     request.cache[wire] = transcript
-    transcript.encoded.tools = _tool_list(wire, tools, marks)
     return transcript.encoded
 
 
@@ -39,7 +38,7 @@ def with_instruction(wire: Format, encoded: Encoded, text: str) -> Encoded:
     if encoded.items and encoded.items[-1].get("role") in ("assistant", "model"):
         return encoded  # A paused turn, which has had them.
     longer = attrs.evolve(encoded, items=[*encoded.items], raw_items=[*encoded.raw_items])
-    _add_message(wire, longer, Message.user(text))
+    _add_messages(wire, longer, [Message.user(text)])
     return longer
 
 
@@ -57,27 +56,21 @@ def _tool_list(wire: Format, tools: Toolset, marks: bool) -> ToolList:
     return listed
 
 
-def _as_it_was_asked(wire: Format, messages: Sequence[Message]) -> Iterator[Message]:
-    """The history with each instruction of ours in its place, before the reply that it led to."""
-    for message in messages:
-        if message.source == wire.source:
-            if Opaque in map(type, message.parts) and (said := memos(message).get("instruction")):
-                yield Message.user(said)
-            if not wire.facts.replays_reasoning:
-                message = attrs.evolve(message, source=None)
-        yield message
-
-
-def _add_message(wire: Format, encoded: Encoded, message: Message) -> None:
+def _add_messages(wire: Format, encoded: Encoded, messages: Iterable[Message]) -> None:
     items, raw_items = encoded.items, encoded.raw_items
-    for item in wire.encode_message(message, encoded):
-        if not items and wire.opening and item["role"] != "user":
-            items.append(wire.opening)
-        if items and (joined := wire.join(items[-1], item)):
-            del raw_items[len(items) - 1 :]
-            items[-1:] = joined
-        else:
-            items.append(item)
+    for message in messages:
+        if message.source is not None:
+            encoded.answered = len(items)
+            if Opaque in map(type, message.parts):
+                message = attrs.evolve(message, parts=filterfalse(is_memo, message.parts))
+        for item in wire.encode_message(message, encoded):
+            if not items and wire.opening and item["role"] != "user":
+                items.append(wire.opening)
+            if items and (joined := wire.join(items[-1], item)):
+                del raw_items[len(items) - 1 :]
+                items[-1:] = joined
+            else:
+                items.append(item)
     raw_items += map(msgspec.Raw, map(codec.encode, items[len(raw_items) :]))
 
 
@@ -89,23 +82,19 @@ class _Transcript:
         self.attachments = Attachments(wire.file_limits, files_left_out)
         self._translator = Translator(wire, tools, self.attachments)
         self._seen: tuple[Message, ...] = ()
+        self._marks: bool | None = None
         self.encoded = Encoded(tools)
 
-    def leads_to(self, messages: tuple[Message, ...], tools: Toolset) -> bool:
-        deferred = self.encoded.toolset.deferred
-        same_tools = tools.deferred is deferred or tools.deferred == deferred
-        return (
-            same_tools and self._translator.can_go_on and messages[: len(self._seen)] == self._seen
-        )
-
-    def extend_to(self, messages: tuple[Message, ...], tools: Toolset) -> None:
-        wire, encoded = self._wire, self.encoded
-        encoded.toolset = tools
-        new = list(_as_it_was_asked(wire, messages[len(self._seen) :]))
-        for message in self._translator.translate(new):
-            if message.source is not None:
-                encoded.answered = len(encoded.items)
-                if Opaque in map(type, message.parts):
-                    message = attrs.evolve(message, parts=filterfalse(is_memo, message.parts))
-            _add_message(wire, encoded, message)
+    def extend_to(self, messages: tuple[Message, ...], tools: Toolset, marks: bool) -> bool:
+        """False, with nothing done, if these do not follow on from the last request's."""
+        wire, encoded, seen = self._wire, self.encoded, len(self._seen)
+        if not (self._translator.can_go_on and messages[:seen] == self._seen):
+            return False
+        if tools is not encoded.toolset or marks is not self._marks:
+            if tools.deferred != encoded.toolset.deferred:
+                return False
+            encoded.toolset, self._marks = tools, marks
+            encoded.tools = _tool_list(wire, tools, marks)
+        _add_messages(wire, encoded, self._translator.translate(messages[seen:]))
         self._seen = messages
+        return True

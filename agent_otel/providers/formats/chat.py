@@ -133,7 +133,7 @@ class ChatCompletions(Format):
                 modes = {"none": "none", "required": self.preset.required}
                 named = {"type": "function", "function": {"name": choice}}
                 body["tool_choice"] = modes.get(choice, named)
-        form = openai_output(self, request, encoded)
+        form = openai_output(self, request, encoded) if request.output else None
         if form:
             body["response_format"] = {"type": "json_schema", "json_schema": form}
         elif request.output and encoded.tools.raw is None and self.facts.json_mode:

@@ -82,27 +82,28 @@ class _Call(msgspec.Struct):
 
 
 class ChatDecoder(StreamDecoder):
+    _named: _Chunk | None = None
+    _answered = False
+    _refused = False
+    _finish_reason: str | None = None
+    _usage: Json | None = None
+    _reasoning_field = ""
+    _signature: str | None = None
+    _extra_content: Any = None
+
     def __init__(self, wire: Format, deltas: Deltas) -> None:
         super().__init__(wire.decode, deltas)
         self._wire = wire
-        self._named: _Chunk | None = None
-        self._answered = False
-        self._refused = False
-        self._finish_reason: str | None = None
-        self._usage: Json | None = None
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._reasoning_field = ""
-        self._signature: str | None = None
         self._details: list[Json] = []
-        self._extra_content: Any = None
         self._calls: list[_Call] = []
         self._executed: dict[Any, Json] = {}
 
     def read(self, body: Any) -> ModelResponse:
         """A plain reply."""
-        self._take(msgspec.convert(body, _Chunk), whole=True)
         self.finished = True
+        self._take(msgspec.convert(body, _Chunk), whole=True)
         return self.response()
 
     def event(self, data: bytes) -> None:
@@ -135,8 +136,10 @@ class ChatDecoder(StreamDecoder):
                         self.deltas.text(content)
                     else:
                         self._take_blocks(content)
-                if delta.tool_calls or delta.refusal or delta.extra_content or delta.executed_tools:
-                    self._take_rest(delta, whole)
+                for piece in delta.tool_calls or ():
+                    self._take_call(piece, whole)
+                if delta.refusal or delta.extra_content or delta.executed_tools:
+                    self._take_rest(delta)
             if choice.finish_reason or choice.error:
                 self._finish(choice)
 
@@ -182,9 +185,7 @@ class ChatDecoder(StreamDecoder):
             elif block.get("text"):
                 self._say(block["text"])
 
-    def _take_rest(self, delta: _Delta, whole: bool) -> None:
-        for piece in delta.tool_calls or ():
-            self._take_call(piece, whole)
+    def _take_rest(self, delta: _Delta) -> None:
         if delta.refusal:
             self._refused = True
             self._say(delta.refusal)
@@ -198,13 +199,16 @@ class ChatDecoder(StreamDecoder):
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else codec.encode(arguments).decode()
         call_id, index = str(piece.get("id") or ""), piece.get("index")
-        call = None if whole else self._continued(call_id, index, name, arguments)
-        if call is None:
+        extra_content = piece.get("extra_content")
+        if whole:
+            self._calls.append(_Call(call_id, index, name or "", [arguments], extra_content))
+            return
+        if (call := self._continued(call_id, index, name, arguments)) is None:
             self._calls.append(call := _Call(call_id, index))
         call.id = call.id or call_id
         if name and name != call.name:  # Some servers repeat the name, and some split it.
             call.name += name
-        call.extra_content = piece.get("extra_content") or call.extra_content
+        call.extra_content = extra_content or call.extra_content
         if call.arguments and arguments.lstrip().startswith("{") and _is_whole(call):
             # Some servers send `{}` before or after the real arguments, or all of those again.
             if call.announced:
@@ -216,12 +220,9 @@ class ChatDecoder(StreamDecoder):
         if call.announced:
             self.add_arguments(call.announced, arguments)
         elif call.name and not _EMPTY.startswith("".join(call.arguments).strip()):
-            self._announce(call)  # Only now is the name whole, and the text no placeholder.
-
-    def _announce(self, call: _Call) -> OpenCall:
-        call.announced = self.open_call(call.id, call.name)
-        self.add_arguments(call.announced, "".join(call.arguments))
-        return call.announced
+            # Only now is the name whole, and the text no placeholder.
+            call.announced = self.open_call(call.id, call.name)
+            self.add_arguments(call.announced, "".join(call.arguments))
 
     def _continued(self, call_id: str, index: Any, name: Any, arguments: str) -> _Call | None:
         """The call that a fragment continues, or None if it starts one."""
@@ -264,7 +265,7 @@ class ChatDecoder(StreamDecoder):
             yield Text(codec.clean("".join(self._text)))
         for pieces in self._calls:
             if pieces.name:
-                yield _tool_call(pieces, (pieces.announced or self._announce(pieces)).id)
+                yield _tool_call(pieces)
             elif any(pieces.arguments):
                 raise ValueError("a tool call has no name")
 
@@ -288,10 +289,10 @@ def _is_whole(call: _Call) -> bool:
     return text.endswith("}") and tool_call("-", "", text).malformed is None
 
 
-def _tool_call(pieces: _Call, call_id: str) -> ToolCall:
+def _tool_call(pieces: _Call) -> ToolCall:
     text = codec.clean("".join(pieces.arguments))
     native = {"extra_content": pieces.extra_content} if pieces.extra_content else {}
-    call = tool_call(call_id, pieces.name, text, native)
+    call = tool_call((pieces.announced or pieces).id, pieces.name, text, native)
     # Servers parse the history too, so only an object goes back as it was written.
     if call.arguments and text.lstrip().startswith("{"):
         native["arguments"] = text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,8 +41,11 @@ class StreamDecoder(abc.ABC):
     def __init__(self, decode: Callable[[Any], ModelResponse], deltas: Deltas) -> None:
         self.decode = decode
         self.deltas = deltas
-        self._events = SSEParser()
         self._has_arguments: dict[str, bool] = {}  # For each call that `deltas` was told of.
+
+    @functools.cached_property
+    def _events(self) -> SSEParser:
+        return SSEParser()
 
     # For the sender.
 
