@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 
 import attrs
 
@@ -19,13 +20,19 @@ class Usage:
 
     def __add__(self, other: Usage) -> Usage:
         """The sum of what is known."""
-        pairs = zip(_counts(self), _counts(other), strict=True)
-        return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
+        return added([self, other])
 
 
 NO_USAGE = Usage()
 _TOO_MANY = 2**40
 _counts = operator.attrgetter(*attrs.fields_dict(Usage))
+
+
+def added(usages: Iterable[Usage]) -> Usage:
+    sums: list[int | None] = []
+    for counts in zip(*map(_counts, usages), strict=True):
+        sums.append(None if counts.count(None) == len(counts) else sum(filter(None, counts)))
+    return Usage(*sums)
 
 
 def believable(usage: Usage) -> Usage:

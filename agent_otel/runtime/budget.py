@@ -9,7 +9,7 @@ import attrs
 
 from agent_otel.core.errors import BudgetExceeded, ConfigurationError
 from agent_otel.core.records import Spending
-from agent_otel.core.usage import NO_USAGE, Spent, Usage
+from agent_otel.core.usage import NO_USAGE, Spent, Usage, added
 
 MAX_DEPTH = 10
 """How many levels of sub-agents may stand under a run."""
@@ -35,13 +35,13 @@ class Ledger:
 
     def __init__(self, budget: Budget | None, parent: Ledger | None) -> None:
         self._above: list[Ledger] = [*parent._above, parent] if parent else []
-        self._lock: threading.Lock = parent._lock if parent else threading.Lock()
+        self._lock: threading.RLock = parent._lock if parent else threading.RLock()
         self._budget = budget
         self.limited: bool = budget is not None or (parent is not None and parent.limited)
         self.earlier: Spending | None = None
         """What the earlier attempts of a durable run spent."""
         self._started = perf_counter()
-        self._usage = NO_USAGE
+        self._usages = [NO_USAGE]
         self._cost: float | None = None
         self._tool_calls = 0
         self._unmetered = self._unpriced = self._cut_off = False
@@ -49,8 +49,11 @@ class Ledger:
 
     def attempt(self) -> Spending:
         """What was spent since this process began the run."""
+        with self._lock:
+            if len(self._usages) > 1:
+                self._usages = [added(self._usages)]
         return Spending(
-            self._usage,
+            self._usages[0],
             self._cost,
             self._tool_calls,
             perf_counter() - self._started,
@@ -82,7 +85,7 @@ class Ledger:
         unmetered = usage.input_tokens is None and usage.output_tokens is None
         with self._lock:
             for ledger in (*self._above, self):
-                ledger._usage += usage
+                ledger._usages.append(usage)
                 if cost is not None:
                     ledger._cost = (ledger._cost or 0.0) + cost
                 if cut_off and usage.output_tokens is None:
@@ -94,7 +97,8 @@ class Ledger:
     def add_tool_call(self) -> None:
         """Count a call that is about to run, or refuse it."""
         with self._lock:
-            self.check(tool_calls=1)
+            if self.limited:
+                self.check(tool_calls=1)
             for ledger in (*self._above, self):
                 ledger._tool_calls += 1
 

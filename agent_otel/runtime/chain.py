@@ -114,8 +114,8 @@ class Chain:
     ) -> Answer:
         policy, retries = self._policy, self._config.retries
         waiting = self._links.copy()
-        waiting.remove(self._current)
-        waiting.insert(0, self._current)
+        if waiting[0] is not self._current:
+            waiting.sort(key=lambda link: link is not self._current)
         errors: list[ProviderError] = []
         while True:
             link, healthy = self._take(waiting)

@@ -10,7 +10,7 @@ import itertools
 from typing import Any
 
 from agent_otel.core.errors import ContextOverflow, StepLimitReached
-from agent_otel.core.messages import Message
+from agent_otel.core.messages import Message, ToolCall
 from agent_otel.core.model import Model, ModelRequest
 from agent_otel.core.records import ModelAnswered, Prompted, PromptHeld
 from agent_otel.core.results import RunResult, StopReason
@@ -76,13 +76,13 @@ class Loop:
         run, was_last = self._run, self.planner.is_last_step
         answered = await self._ask()
         answer, cut = answered.response.message, _CUT_SHORT.get(answered.response.finish_reason)
-        if cut or not (calls := answer.tool_calls):
+        if cut or ToolCall not in map(type, answer.parts):
             out_of_steps = was_last and bool(self.planner.toolbox.by_name)
             return await self.judge.conclude(answered, cut, out_of_steps)
         run.journal.add(answer, answered)
         self._consumer.commit(answer)
         if was_last:
-            run.journal.add(*[refusal(call, NOT_RUN) for call in calls])
+            run.journal.add(*[refusal(call, NOT_RUN) for call in answer.tool_calls])
             raise StepLimitReached(
                 f"{run.config.name} still called a tool after its last step "
                 f"(max_steps={self._config.max_steps})."

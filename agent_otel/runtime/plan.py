@@ -47,6 +47,7 @@ class Planner:
             toolbox.by_name, toolbox.deferred, toolbox.search if toolbox.deferred else None
         )
         self._found = FoundTools(toolbox)
+        self._last_model: Model | None = None
         self._planned: set[Toolset] = set()
         self._cache: dict[object, Any] = {}
         self.settings = config.settings
@@ -81,8 +82,10 @@ class Planner:
 
     def request(self, model: Model, deltas: Deltas | None) -> ModelRequest:
         view = self._run.journal.state.view()
-        tools = self._found.toolset(model, view)
-        self._planned.add(tools)
+        if model is not self._last_model or self.toolbox.deferred:
+            self._last_model, self._tools = model, self._found.toolset(model, view)
+            self._planned.add(self._tools)
+        tools = self._tools
         return ModelRequest(
             view,
             self.instructions,

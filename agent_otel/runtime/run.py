@@ -237,6 +237,12 @@ class Run:
 class RunningCall:
     """One tool call. An agent that starts inside it is its sub-agent."""
 
+    ended = cancelled = False
+    thread_left = False
+    """A thread under this call may still be working."""
+    outcome: str | None = None
+    """`unknown`, `cancelled` or `paused`, when it ended with no result."""
+
     def __init__(
         self,
         run: Run,
@@ -256,11 +262,6 @@ class RunningCall:
         self.call_id = call_id
         self.key = key or self.id
         self.handoff = handoff
-        self.ended = self.cancelled = False
-        self.thread_left = False
-        """A thread under this call may still be working."""
-        self.outcome: str | None = None
-        """`unknown`, `cancelled` or `paused`, when it ended with no result."""
         self._counted = counted
         self._described = (name, arguments, tool, call_id, deferred)
 

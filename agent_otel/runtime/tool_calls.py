@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any
 
 import attrs
@@ -193,7 +194,7 @@ class Batch:
                 handler = tool.bind(call.arguments, RunContext(run, running))
                 if not (job.again or tool.idempotent) and outcomes.earlier_try(run, tool, call):
                     raise ToolError(outcomes.NOT_REPEATED)
-                running.watched.start_clock()
+                running.watched.started = perf_counter()  # Checking was not the tool's time.
                 work = self._call(job, tool, handler, running)
                 value = await (_within(timer, work, tool, running) if timer else work)
                 if value is UNFINISHED:

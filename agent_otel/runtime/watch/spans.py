@@ -18,13 +18,12 @@ _LONG_RESULT = 2000
 _sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
 
 
-class StepSpan:
+class StepSpan(msgspec.Struct, eq=False):
     """One turn of the loop: a model's answer and the tools that it asked for."""
 
-    def __init__(self, watcher: Watcher, final: bool) -> None:
-        self._watcher = watcher
-        self._final = final
-        self._span: spans.Span | None = None
+    _watcher: Watcher
+    _final: bool
+    _span: spans.Span | None = None
 
     def __enter__(self) -> Self:
         watcher = self._watcher
@@ -55,6 +54,11 @@ class StepSpan:
 class ToolSpan:
     """One tool call. `tool` is None when the model made its name up."""
 
+    span: spans.Span | None = None
+    result_length = 0
+    _result: Any = None
+    _seconds: float | None = None
+
     def __init__(
         self,
         watcher: Watcher,
@@ -69,10 +73,6 @@ class ToolSpan:
         self._name = name if tool else "unknown"  # A name that the model made up is content.
         self._arguments = arguments
         self._event = (watcher.id, tool_invocation_id, tool, arguments, name, call_id)
-        self._seconds: float | None = None
-        self._result: Any = None
-        self.result_length = 0
-        self.span: spans.Span | None = None
         watcher.tool_calls += 1
         if watcher.tracing:
             attributes: codec.Json = {
@@ -91,13 +91,10 @@ class ToolSpan:
             self.span = watcher.tracing.start(f"execute_tool {self._name}", attributes)
         if watcher.hearers:
             watcher.emit(events.InvokingTool(*self._event))
-        self._started = perf_counter()
-
-    def start_clock(self) -> None:
-        self._started = perf_counter()
+        self.started = perf_counter()
 
     def returned(self, result: Any) -> None:
-        self._result, self._seconds = result, perf_counter() - self._started
+        self._result, self._seconds = result, perf_counter() - self.started
         self.result_length = len(result) if isinstance(result, str) else 0
 
     def delegated(self, agent: str, handoff: bool) -> None:
@@ -106,7 +103,7 @@ class ToolSpan:
             self.span.otel.set_attributes({names.TRANSFER_TARGET: agent, names.TRANSFER_MODE: mode})
 
     def end(self, error: BaseException | None, outcome: str | None) -> None:
-        seconds = perf_counter() - self._started if self._seconds is None else self._seconds
+        seconds = perf_counter() - self.started if self._seconds is None else self._seconds
         watcher = self._watcher
         fault = error if error is None else watcher.failure(error)
         if watcher.metrics:
