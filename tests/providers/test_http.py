@@ -394,6 +394,40 @@ async def test_a_stream_is_done_at_its_last_event(serve, more):
     assert await asyncio.wait_for(stream(agent(server.url)), 10) == "ok"
 
 
+async def test_each_request_keeps_its_own_timeout_beside_others(serve):
+    url = serve(lambda peer: peer.rfile.read()).url
+    patient = asyncio.create_task(agent(url, timeout=60).run("Hi"))
+    errors = await asyncio.gather(*[failure(agent(url, timeout=s).run("Hi")) for s in (0.1, 0.05)])
+    assert [str(error).partition("sent nothing ")[2] for error in errors] == [
+        "for 0.1 s.",
+        "for 0.05 s.",
+    ]
+    assert not patient.done()
+    patient.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await patient
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_a_very_fast_stream_comes_whole_and_can_be_left(serve, tls, secure):
+    def answer(peer):
+        peer.start()
+        for _ in range(300):
+            peer.chunk(TEXT)
+            time.sleep(0.00005)
+        peer.chunk(DONE)
+        peer.chunk(b"")
+
+    server = serve(answer, tls if secure else None)
+    assert [await stream(agent(server.url)) for _ in range(2)] == ["ok" * 300] * 2
+    assert server.connections == 1
+    async with agent(server.url).stream("Hi") as events:
+        for _ in range(50):
+            await anext(events)
+    assert await server.saw_a_close()
+    assert await stream(agent(server.url)) == "ok" * 300
+
+
 async def test_a_blocked_loop_is_not_the_servers_silence(serve):
     blocked, awake = threading.Event(), threading.Event()
 

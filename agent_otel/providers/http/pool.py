@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import httpx
 
 _LARGE_BODY = 2**20  # aiohttp wants more than this written in pieces.
+# After this many reads in so short a time, a stream is left to fill the socket's buffer.
 _QUICK_READS, _QUICK_SECONDS, _REST_SECONDS = 4, 0.002, 0.004
 
 

@@ -59,13 +59,10 @@ class Compactor:
         compacted = run.state.compacted
         self._windows = dict(compacted.windows) if compacted else {}
         self._fitted = _Fitted()
-        self._last_model: Model | None = None
 
     async def before(self, model: Model) -> None:
         """Compact if the next request would be nearly as large as `model` is known to take."""
-        if model is not self._last_model:
-            self._last_model, self._last_limit = model, self._limit(model)
-        if self._config.compaction is None or (limit := self._last_limit) is None:
+        if self._config.compaction is None or (limit := self._limit(model)) is None:
             return
         if (tokens := self._reported_tokens()) is not None and tokens <= limit:
             return
@@ -83,7 +80,7 @@ class Compactor:
         model = self._chain.model
         measure = self._measure(model)
         if window := overflow.window:
-            self._learn(model, window)
+            self._windows[_name(model)] = window
             if measure.fixed > 2 * window * BYTES_PER_TOKEN:
                 return False
             measure = msgspec.structs.replace(measure, tokens=max(measure.tokens, window))
@@ -107,12 +104,9 @@ class Compactor:
         allowed = self._config.settings.max_tokens or _SHORTEST_REPLY_LIMIT
         if abs(total - window) > 2 or wrote >= min(allowed, window // 2):
             return False
-        self._learn(model, window)
+        self._windows[_name(model)] = window
         measure = msgspec.structs.replace(self._measure(model), tokens=read)
         return await self._compact(model, measure, min(self._limit(model) or read, read))
-
-    def _learn(self, model: Model, window: int) -> None:
-        self._windows[_name(model)], self._last_model = window, None
 
     def _window(self, model: Model) -> int | None:
         stated = self._windows.get(_name(model)) if self._windows else None
