@@ -116,7 +116,7 @@ class Agent(Generic[Output]):
             description=description,
             version=version,
             only_model=models[0].model if len(models) == 1 else None,
-            typed=output is not None,
+            output=output,
             validated=validate is not None,
             budget=budget,
             audience=Audience(
@@ -132,7 +132,6 @@ class Agent(Generic[Output]):
             toolbox=toolbox,
             max_steps=_step_budget(max_steps, len(toolbox.by_name)),
             tool_choice=tool_choice,
-            output=output,
             validate=validate and as_validator(validate),
             settings=settings or Settings(),
             retries=retries,

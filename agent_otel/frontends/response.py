@@ -65,12 +65,15 @@ class Response:
             )
         self._id = str(options.get("invocation_id") or _invocation_id(request, options))
         options = {**options, "invocation_id": self._id}
+        prompt = request.prompt
+        if prompt and len(prompt) == 1 and isinstance(prompt[0], str):
+            prompt = prompt[0]  # Middleware gets plain text as it does from any other caller.
         # A stream starts only when it is read, but it checks its arguments now.
-        self._streams = [agent.stream(request.prompt, decisions=request.decisions, **options)]
+        self._streams = [agent.stream(prompt, decisions=request.decisions, **options)]
         if request.prompt and request.decisions:
             # A client that missed the end of a response sends its decisions again with its next
             # prompt, which must not be lost for that.
-            self._streams.append(agent.stream(request.prompt, **options))
+            self._streams.append(agent.stream(prompt, **options))
         self._writer = writer
         self._show = show
         self._relay = Relay(writer, request, show, hold)

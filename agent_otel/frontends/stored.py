@@ -9,7 +9,7 @@ import attrs
 
 from agent_otel.core import codec
 from agent_otel.core.messages import SEARCH_TOOL, Attachment, Message, Part, Reasoning, Record, Text
-from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, RunStarted
+from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, Reworded, RunStarted
 from agent_otel.frontends.view import FAILED, STORED, Call, Show, covers, distinct_id, run_metadata
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
 from agent_otel.runtime.state import CallState, State
@@ -64,6 +64,8 @@ def conversation(messages: Sequence[Message], show: Show) -> list[Question | Ans
             state.apply(record)
             if type(record) is RunStarted:
                 metadata = run_metadata(record.origin)
+            elif type(record) is Reworded and seen and type(said := seen[-1]) is Answer:
+                seen[-1] = attrs.evolve(said, reasoning="", text=record.text)
             for each in latest:
                 each.note(record)
 

@@ -46,7 +46,7 @@ class Judge:
         self, answered: ModelAnswered, cut: StopReason | None, out_of_steps: bool
     ) -> RunResult[Any] | None:
         """The result, or None when the model is to answer again."""
-        run, schema, answer = self._run, self._config.output, answered.response.message
+        run, schema, answer = self._run, self._config.run.output, answered.response.message
         if not cut and is_empty(answer):
             again = not run.state.run.last_was_empty
             run.journal.add(Aside("empty"), answered)
@@ -87,7 +87,7 @@ class Judge:
             problem = "was not accepted" if config.validate else "does not fit output_type"
             raise OutputError(f"The answer {problem}: {retry}") from retry
         said = [part for part in answer.parts if type(part) is not ToolCall]  # Of a cut reply.
-        again = "Answer again, in JSON." if config.output else "Answer again."
+        again = "Answer again, in JSON." if config.run.output else "Answer again."
         feedback = Message.user(f"Invalid answer: {retry}\n{again}")
         run.journal.add(Aside("repair", (Message("assistant", said, answer.source), feedback)))
         if answered:

@@ -14,7 +14,6 @@ from agent_otel.runtime.failover import Failover
 from agent_otel.runtime.journal import ConversationStore
 from agent_otel.runtime.run import RunConfig
 from agent_otel.runtime.toolbox import Toolbox
-from agent_otel.schema.output import OutputSchema
 
 Instructions = str | Callable[[RunContext[Any]], str | Awaitable[str | None] | None]
 
@@ -44,7 +43,6 @@ class AgentConfig:
     toolbox: Toolbox
     max_steps: int
     tool_choice: str | None
-    output: OutputSchema | None
     validate: Callable[[Any, RunContext[Any]], Any] | None
     settings: Settings
     retries: int

@@ -11,7 +11,7 @@ import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ProviderError
-from agent_otel.core.messages import Message
+from agent_otel.core.messages import ApprovalDecision, Message
 from agent_otel.core.records import RunEnded
 from agent_otel.core.results import RunResult, StopReason
 from agent_otel.runtime import outcomes
@@ -26,29 +26,52 @@ def accept(
     """End the run with the `result` that its middleware made of what it was `given`."""
     text = _replacement(given, result)
     if not run.state.pending():
-        return _accept_answer(run, draft, text if draft else result.text or None, result)
-    is_own = result.invocation_id == run.id  # Otherwise a run of the middleware's took over.
-    if is_own and result.stop_reason is not StopReason.APPROVAL:
+        text = text if draft else result.text or None
+    elif result is given or _has_decided(run, result):
+        run.journal.add(RunEnded(StopReason.APPROVAL))
+        return result
+    elif result.stop_reason is StopReason.APPROVAL:
+        if text is not None:
+            _reword(run, text)
+            result = _saying(run, text, given, result)
+        run.journal.add(RunEnded(StopReason.APPROVAL))
+        return result
+    else:  # Middleware answered in place of the pause, which the caller then never hears of.
         _reword(run, "")
-        return _accept_answer(run, None, result.text, result)
-    if is_own and text is not None:
-        _reword(run, text)
-        result = attrs.evolve(result, messages=run.journal.messages())
-    run.journal.add(RunEnded(StopReason.APPROVAL))
-    return result
+        text = result.text
 
-
-def _accept_answer(
-    run: Run, draft: Draft | None, replacement: str | None, result: RunResult[Any]
-) -> RunResult[Any]:
-    if replacement is not None:
-        _replace(run, draft, replacement)
-        result = attrs.evolve(result, messages=run.journal.messages())
+    if text is not None:
+        _replace(run, draft, text)
+        result = _saying(run, text, given, result)
     elif draft and not run.consumer.shown:  # It was held back until middleware had seen it.
         run.consumer.show(result.text)
-    from_a_tool = draft is not None and draft.answered is None
-    run.journal.add(RunEnded(result.stop_reason, _as_data(result.output) if from_a_tool else None))
+    value = None
+    if draft and not draft.answered:  # A tool's value is kept, unless only its text was changed.
+        is_stale = text is not None and result.output is draft.result.output
+        value = None if is_stale else _as_data(result.output)
+    run.journal.add(RunEnded(result.stop_reason, value))
     return result
+
+
+def _saying(
+    run: Run, text: str, given: RunResult[Any] | None, result: RunResult[Any]
+) -> RunResult[Any]:
+    """The result with the new answer in every field, whichever one middleware changed."""
+    output, steps = result.output, result.steps
+    if given and steps is given.steps:
+        steps = list(run.state.run.steps)
+    if given and output is given.output:
+        with contextlib.suppress(ValueError):  # Typed output stays if the new text does not fit.
+            output = _reread(run, text, output)
+    return attrs.evolve(
+        result, text=text, output=output, steps=steps, messages=run.journal.messages()
+    )
+
+
+def _reread(run: Run, text: str, output: Any) -> Any:
+    if schema := run.config.output:
+        return None if output is None else schema.parse(text)
+    return text if isinstance(output, str) else codec.decode(text)
 
 
 def withdraw(run: Run, draft: Draft) -> None:
@@ -79,7 +102,7 @@ def interrupt(
         accept(run, draft, draft.result, draft.result)
 
     if run.state.pending():
-        if judged and judged.text and not (cut_off and run.consumer.stream):
+        if judged and judged.text and not reader_left:
             _reword(run, "")
         if reader_left:
             run.journal.add(RunEnded(StopReason.APPROVAL))
@@ -96,8 +119,16 @@ def interrupt(
 
 def _reword(run: Run, text: str) -> None:
     """Change what was said beside the calls that wait for approval."""
-    run.journal.reword(text)
-    run.consumer.reword(text)
+    if not run.state.answer_stands:
+        run.journal.reword(text)
+        run.consumer.reword(text)
+
+
+def _has_decided(run: Run, result: RunResult[Any]) -> bool:
+    """Whether middleware went on from the pause itself, in a run of its own."""
+    waiting = {call.id for call in run.state.pending()}
+    parts = (part for message in result.messages for part in message.parts)
+    return any(type(part) is ApprovalDecision and part.call_id in waiting for part in parts)
 
 
 def _replace(run: Run, draft: Draft | None, text: str) -> None:

@@ -11,7 +11,7 @@ from typing import Protocol
 from agent_otel.core.later import Later
 from agent_otel.core.messages import Message, Record
 from agent_otel.core.records import Aside, Compacted, Prompted, Reworded, RunStarted, SubAgentWrote
-from agent_otel.runtime.state import CallState, Entry, State, carrying, reworded, transcript
+from agent_otel.runtime.state import CallState, Entry, State, bare, carrying, reworded, transcript
 
 LAST_SAVE_SECONDS = 1.0
 """How long a run that was cancelled waits for its store."""
@@ -110,7 +110,8 @@ class Journal:
         """Change the latest answer's text. One that is saved already can only be overruled."""
         for at in reversed(range(self._saved, len(self))):
             if type(entry := self._entries[at]) is Message and entry.role == "assistant":
-                self._entries[at] = reworded(entry, text)
+                after = [e if isinstance(e, Message) else bare(e) for e in self._entries[at + 1 :]]
+                self._entries[at:] = [reworded(entry, text), *after]
                 self.rewind(len(self))
                 return
         self.add(Reworded(text))

@@ -93,7 +93,7 @@ class Loop:
 
     async def _ask(self) -> ModelAnswered:
         """One answer, from a history that is compacted if it is too long."""
-        stream = self._consumer.next_answer(self._config.output)
+        stream = self._consumer.next_answer(self._config.run.output)
         ask = functools.partial(self._chain.ask, self._request, stream)
         for tries in itertools.count(1):
             try:

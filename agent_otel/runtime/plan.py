@@ -92,7 +92,7 @@ class Planner:
             tools,
             self._tool_choice() if tools.loaded or tools.deferred or tools.hosted else None,
             self.settings,
-            self._config.output,
+            self._config.run.output,
             deltas,
             self._cache,
         )

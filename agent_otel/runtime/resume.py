@@ -52,10 +52,10 @@ def stored_result(
     if paused and earlier is not state.run:
         raise AlreadyDecided(f"The run {run.id!r} paused, and another run has taken its decisions.")
     output = earlier.text if ended.output is None else ended.output
-    if config.output:
+    if config.run.output:
         output = ended.output
         with contextlib.suppress(Retry):  # A pause has none, and a deploy may change the type.
-            output = None if paused else answers.read(config.output, _last_answer(earlier))
+            output = None if paused else answers.read(config.run.output, _last_answer(earlier))
     spent, origin = earlier.spending or Spending(), earlier.started.origin
     return RunResult(
         text=earlier.text,

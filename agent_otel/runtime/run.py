@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
+from hashlib import blake2b
 from typing import Any, Self, TypedDict
 
 import attrs
@@ -25,6 +26,7 @@ from agent_otel.runtime.journal import Journal
 from agent_otel.runtime.state import State
 from agent_otel.runtime.watch.spans import ToolSpan
 from agent_otel.runtime.watch.watcher import Audience, Privacy, Watcher
+from agent_otel.schema.output import OutputSchema
 from agent_otel.telemetry import attributes as names, spans
 
 
@@ -48,7 +50,7 @@ class RunConfig:
     description: str | None = None
     version: str | None = None
     only_model: str | None = None
-    typed: bool = False
+    output: OutputSchema | None = None
     validated: bool = False
 
     @functools.cached_property
@@ -58,7 +60,7 @@ class RunConfig:
             names.AGENT_DESCRIPTION: self.description,
             names.AGENT_VERSION: self.version,
             names.REQUEST_MODEL: self.only_model,
-            names.OUTPUT_TYPE: "json" if self.typed else None,
+            names.OUTPUT_TYPE: "json" if self.output else None,
         }
         return {name: spans.label(value) for name, value in known.items() if value}
 
@@ -76,7 +78,6 @@ current: ContextVar[Place | None] = ContextVar("agent_otel", default=None)
 
 
 _ITS_TEXT = object()
-_ID_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # Odd, so no id repeats; large, so none look alike.
 
 
 def new_id() -> str:
@@ -98,7 +99,7 @@ class Run:
         self.config = config
         self.prompt = prompt
         self.channel = channel
-        self._ids = itertools.count(int.from_bytes(os.urandom(16)), _ID_STRIDE)
+        self._secret, self._ids = os.urandom(16), itertools.count()
         self.id = str(options.get("invocation_id") or self.new_id())
         self.is_named = bool(options.get("invocation_id"))
         self.deps: Any = options.get("deps")
@@ -151,8 +152,8 @@ class Run:
         return self.is_named and self.journal.is_kept
 
     def new_id(self) -> str:
-        """As unique as a random one, without a system call, which lets other threads in."""
-        return f"{next(self._ids) % 2**128:032x}"
+        """As good as a random one, without a system call, which lets other threads in."""
+        return blake2b(next(self._ids).to_bytes(8), key=self._secret, digest_size=16).hexdigest()
 
     def around(self) -> list[Run]:
         """The runs that this one started in, even those that it only links back to."""
@@ -170,7 +171,7 @@ class Run:
         """The result of the run as its journal stands."""
         state, spent, origin = self.state, self.ledger.total(), self.origin()
         if output is _ITS_TEXT:
-            output = None if self.config.typed else state.run.text
+            output = None if self.config.output else state.run.text
         return RunResult(
             text=state.run.text,
             output=output,

@@ -198,11 +198,11 @@ class Session:
     async def _converse(self, prompt: Prompt | None) -> RunResult[Any]:
         """What middleware gets as `call_next`."""
         run, asked = self._run, None if prompt is None else Message.user(prompt)
-        self._stage, self._given = "loop", None
+        self._stage = "loop"
         try:
             opening = self._ask_again(self._loop, asked) if self._loop else await self._begin(asked)
             assert self._loop
-            self._asked = asked
+            self._asked, self._given = asked, None
             self._given = await self._loop.run(opening)
             return self._given
         except BaseException as error:

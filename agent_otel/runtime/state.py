@@ -100,6 +100,8 @@ class State:
         self.usage_is_current = False
         """Whether the usage of `answered` tells the size of the view: none since a compaction."""
         self.tools_were_changed = False
+        self.answer_stands = False
+        """A run has ended since the latest answer, so its middleware has had its say."""
         self._messages: list[Message] = []
         self._records: dict[int, list[Record]] = {}
         self._view: list[Message] = []
@@ -183,7 +185,7 @@ class State:
             self.task, self.held = message, ()
             return
         self._answer, self._has_records, self.run.text = message, False, ""
-        self.calls = {}
+        self.calls, self.answer_stands = {}, False
         for part in message.parts:
             if type(part) is ToolCall:
                 self.calls[part.id] = CallState(part)
@@ -248,6 +250,7 @@ class State:
             case records.RunEnded():
                 if record.stop_reason is not StopReason.APPROVAL:
                     self._close_calls()
+                self.answer_stands = True
                 run.ended, run.length = record, len(self._messages) + len(self._open_results())
             case records.CallSuspended() if call := self.calls.get(record.call_id):
                 call.suspended, call.started = True, record.started
@@ -334,7 +337,7 @@ class State:
 
 
 def carrying(message: Message, riding: Iterable[Record]) -> Message:
-    return Message(message.role, message.parts, message.source, records=tuple(map(_bare, riding)))
+    return Message(message.role, message.parts, message.source, records=tuple(map(bare, riding)))
 
 
 def reworded(answer: Message, text: str) -> Message:
@@ -343,7 +346,7 @@ def reworded(answer: Message, text: str) -> Message:
     return Message("assistant", [Text(text), *rest] if text else rest)
 
 
-def _bare(record: Record) -> Record:
+def bare(record: Record) -> Record:
     """An answer's record leaves the process without a copy of its text, or its headers."""
     if not isinstance(record, records.ModelAnswered):
         return record

@@ -11,6 +11,7 @@ from agent_otel import (
     Attachment,
     ConfigurationError,
     Failover,
+    Middleware,
     ProviderError,
     RunContext,
     ToolCall,
@@ -39,6 +40,17 @@ def crash() -> str:
 @tool(needs_approval=True)
 def refund(dollars: int) -> str:
     return "canary-refund"
+
+
+async def test_middleware_gets_plain_text_as_a_string(frontend):
+    class Seeing(Middleware):
+        async def around_run(self, run, prompt, call_next):
+            seen.append(type(prompt))
+            return await call_next(prompt)
+
+    seen = []
+    await Chat(frontend, "Hi.", middleware=[Seeing()]).sent()
+    assert seen == [str]
 
 
 async def test_by_default_a_client_gets_names_and_states_and_nothing_behind_them(frontend, caplog):

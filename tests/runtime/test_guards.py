@@ -9,6 +9,7 @@ import pytest
 
 from agent_otel import (
     Agent,
+    ApprovalPending,
     Budget,
     BudgetExceeded,
     ConfigurationError,
@@ -26,6 +27,7 @@ from agent_otel import (
     pending_approvals,
     tool,
 )
+from agent_otel.frontends import vercel
 from agent_otel.testing import FakeProvider, ScriptedModel, call, reply, search
 
 from .support import JsonStore, add, of, scripted, shown, told
@@ -159,6 +161,33 @@ def test_an_answer_that_around_run_replaces_or_refuses_is_never_stored(how):
     assert told(store.messages) == ["2"] and "card 4111" not in "".join(store.saves)
 
 
+@pytest.mark.parametrize("kind", ["text", "typed", "tool", "paused"])
+def test_changing_a_results_text_changes_all_that_holds_the_answer(kind):
+    async def mask(run, prompt, call_next):
+        result = await call_next(prompt)
+        return attrs.evolve(result, text=result.text.replace("4111", "0"))
+
+    def look_up() -> dict:
+        return {"n": 4111}
+
+    answer, output, options = {
+        "text": ("card 4111", "card 0", {}),
+        "typed": ('{"n":4111}', Count(0), {"output_type": Count}),
+        "tool": (call("look_up"), {"n": 0}, {"tools": [tool(look_up, ends_run=True)]}),
+        "paused": (
+            ["card 4111", call("look_up")],
+            "card 0",
+            {"tools": [tool(look_up, needs_approval=True)]},
+        ),
+    }[kind]
+    options |= {"conversation_store": JsonStore(), "middleware": around("around_run", mask)}
+    agent = scripted(answer, **options)
+    for _ in "12":
+        result = agent.run_sync("go", conversation_id="c", invocation_id="i")
+        assert result.output == output
+        assert "4111" not in result.text + result.steps[-1].text
+
+
 def masking(how):
     async def guard(run, prompt, call_next):
         result = await call_next(prompt)
@@ -166,6 +195,10 @@ def masking(how):
             return result
         if how == "raise":
             raise PermissionError
+        if how == "ask again":
+            return await call_next("Leave the card out.")
+        if how == "another run":
+            return await scripted("No.", name="refuser").run("Refuse.")
         if how == "answer":
             return attrs.evolve(
                 result, text="No.", stop_reason=StopReason.COMPLETED, pending_approvals=[]
@@ -177,22 +210,30 @@ def masking(how):
 
 @pytest.mark.parametrize("format", ["anthropic", "openai", "gemini"])
 @pytest.mark.parametrize(
-    ("how", "left"), [("text", "card #"), ("output", "card #"), ("raise", ""), ("answer", "No.")]
+    ("how", "left"),
+    [
+        ("text", "card #"),
+        ("output", "card #"),
+        ("raise", ""),
+        ("answer", "No."),
+        ("ask again", ""),
+        ("another run", "No."),
+    ],
 )
 def test_text_that_around_run_changes_on_a_pause_is_retracted_and_never_stored(format, how, left):
     fake, store = FakeProvider(format, [["card 4111", call("add", a=1, b=1)], "Done."]), JsonStore()
     options = {"conversation_store": store, "middleware": masking(how)}
     agent = Agent(fake.model(), name="a", tools=[tool(add, needs_approval=True)], **options)
     ids, events = {"conversation_id": "c", "invocation_id": "i"}, []
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError, ApprovalPending):
         events.extend(agent.stream_sync("go", **ids))
     assert shown(events) == left == "".join(store.texts()[1:])
     assert "card 4111" not in "".join(store.saves)
-    if how != "raise":
+    if left:
         assert agent.run_sync("go", **ids).text == left
 
     waiting = {each.id: True for each in pending_approvals(store.messages)}
-    assert bool(waiting) == (how != "answer")
+    assert bool(waiting) == (left != "No.")
     done = agent.run_sync(None if waiting else "more", conversation_id="c", decisions=waiting)
     assert done.text == "Done." and not fake.refusals
     assert told(done.messages) == ["2" if waiting else "This call was not run."]
@@ -210,8 +251,38 @@ def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_
 
     again = agent.run_sync("go", **ids)
     assert again.text == again.steps[-1].text == "card #" and store.texts() == ["go", "card #"]
+    assert "4111" not in str(vercel.history(store.messages))
     done = agent.run_sync(**ids, decisions={again.pending_approvals[0].id: True})
     assert "4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
+
+
+def test_a_second_pause_leaves_the_text_that_around_run_has_passed():
+    async def sign(run, prompt, call_next):
+        result = await call_next(prompt)
+        return attrs.evolve(result, text=f"{result.text} [AI]")
+
+    gated, store = tool(add, needs_approval=True), JsonStore()
+    clerk = scripted(call("add", a=1, b=1), call("add", a=2, b=2), name="clerk", tools=[gated])
+    options = {"conversation_store": store, "middleware": around("around_run", sign)}
+    agent = scripted(["Asking.", call("clerk", prompt="sum")], tools=[clerk.as_tool()], **options)
+    [waiting] = agent.run_sync("go", conversation_id="c").pending_approvals
+    assert agent.run_sync(conversation_id="c", decisions={waiting.id: True}).pending_approvals
+    assert store.texts() == ["go", "Asking. [AI]"]
+
+
+def test_middleware_may_decide_a_pause_itself():
+    async def approve(run, prompt, call_next):
+        result = await call_next(prompt)
+        if not (yes := {waiting.id: True for waiting in result.pending_approvals}):
+            return result
+        ids = {"invocation_id": run.invocation_id}
+        return await agent.run(history=result.messages, decisions=yes, **ids)
+
+    gated = tool(add, needs_approval=True)
+    script = [call("add", a=1, b=1), "Done."]
+    agent = scripted(*script, tools=[gated], middleware=around("around_run", approve))
+    result = agent.run_sync("go")
+    assert (result.text, told(result.messages)) == ("Done.", ["2"])
 
 
 @dataclasses.dataclass
