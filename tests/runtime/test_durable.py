@@ -208,6 +208,18 @@ async def test_an_attempt_that_never_had_its_turn_is_part_of_its_run(traces):
     assert (len(run.attempts), run.status) == (2, "ok")
 
 
+def test_a_late_delivery_that_is_refused_does_not_make_its_run_a_failed_one(traces):
+    script = [call("add", a=1, b=1), "Done."]
+    agent = durable(JsonStore(), *script, tools=[tool(add, needs_approval=True)])
+    [waiting] = agent.run_sync("go", **ONCE).pending_approvals
+    agent.run_sync(conversation_id=ONCE["conversation_id"], decisions={waiting.id: True})
+    with pytest.raises(AlreadyDecided):
+        agent.run_sync("go", **ONCE)
+    runs = read_runs(traces_of(map(from_sdk, traces.spans)))
+    found = [(run.status, len(run.model_calls)) for run in runs]
+    assert found == [("ok", 1), ("ok", 1), ("error", 0)]
+
+
 async def test_a_deploy_that_dropped_a_tool_names_it_and_loses_nothing():
     store, tools, _ = await died_in_a_tool()
     before = list(store.saves)
