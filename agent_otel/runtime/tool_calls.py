@@ -117,7 +117,7 @@ class Batch:
             self._journal.add(refusal(spare.state.call, outcomes.NOT_RUN))
         groups: list[list[_Job]] = []
         others = (job for job in jobs if not job.is_handoff)
-        for alone, group in itertools.groupby(others, lambda job: job.tool and job.tool.sequential):
+        for alone, group in itertools.groupby(others, _is_sequential):
             neighbours = list(group)
             groups += [[job] for job in neighbours] if alone else [neighbours]
         return [*groups, handoffs[:1]] if handoffs else groups
@@ -288,6 +288,10 @@ class Batch:
         shown = [known for known in self._offer.tools if known not in self._offer.deferred]
         hint = " Search to find others." if self._offer.deferred else ""
         return f"There is no tool named {name!r}. Tools: {', '.join(shown[:50]) or 'none'}.{hint}"
+
+
+def _is_sequential(job: _Job) -> bool:
+    return job.tool is not None and job.tool.sequential
 
 
 async def _all_of(tasks: list[asyncio.Task[None]]) -> None:

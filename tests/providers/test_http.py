@@ -428,6 +428,21 @@ async def test_a_very_fast_stream_comes_whole_and_can_be_left(serve, tls, secure
     assert await stream(agent(server.url)) == "ok" * 300
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_very_fast_stream_keeps_its_end_when_tls_is_cut_after_it(serve, tls, loop):
+    def answer(peer):
+        peer.start()
+        for _ in range(20):
+            peer.chunk(TEXT)
+            time.sleep(0.00005)
+        peer.chunk(DONE)
+        return "close"
+
+    url = serve(answer, tls).url
+    with asyncio.Runner(loop_factory=pytest.importorskip(loop).new_event_loop) as runner:
+        assert {runner.run(stream(agent(url))) for _ in range(15)} == {"ok" * 20}
+
+
 async def test_a_blocked_loop_is_not_the_servers_silence(serve):
     blocked, awake = threading.Event(), threading.Event()
 

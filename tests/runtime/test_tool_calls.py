@@ -17,7 +17,7 @@ from agent_otel import (
 )
 from agent_otel.testing import call
 
-from .support import add, hang, of, results, scripted
+from .support import add, hang, of, results, scripted, told
 
 
 def test_calls_run_side_by_side_and_results_keep_their_order(run):
@@ -254,3 +254,15 @@ def test_a_file_is_attached_with_its_type_and_name(tmp_path):
     bill = Attachment.from_path(tmp_path / "Bill.PDF")
     sent = scripted("Paid.").run_sync(["Read this", bill]).messages[0].parts[1]
     assert sent == Attachment("application/pdf", b"%PDF", name="Bill.PDF")
+
+
+async def test_a_made_up_tool_does_not_keep_its_neighbours_apart():
+    together = asyncio.Barrier(2)
+
+    async def meet(n: int) -> int:
+        await asyncio.wait_for(together.wait(), 5)
+        return n
+
+    calls = [call("meet", n=1), call("nope"), call("meet", n=2)]
+    result = await scripted(calls, "Done.", tools=[meet]).run("go")
+    assert told(result.messages)[::2] == ["1", "2"]

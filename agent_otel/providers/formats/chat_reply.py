@@ -263,9 +263,13 @@ class ChatDecoder(StreamDecoder):
             yield HostedResult(call.id)
         if self._text:
             yield Text(codec.clean("".join(self._text)))
+        taken = set(self._has_arguments)
         for pieces in self._calls:
             if pieces.name:
-                yield _tool_call(pieces)
+                own_id = None if pieces.id in taken else pieces.id
+                call = _tool_call(pieces, pieces.announced.id if pieces.announced else own_id)
+                taken.add(call.id)
+                yield call
             elif any(pieces.arguments):
                 raise ValueError("a tool call has no name")
 
@@ -289,10 +293,10 @@ def _is_whole(call: _Call) -> bool:
     return text.endswith("}") and tool_call("-", "", text).malformed is None
 
 
-def _tool_call(pieces: _Call) -> ToolCall:
+def _tool_call(pieces: _Call, call_id: str | None) -> ToolCall:
     text = codec.clean("".join(pieces.arguments))
     native = {"extra_content": pieces.extra_content} if pieces.extra_content else {}
-    call = tool_call((pieces.announced or pieces).id, pieces.name, text, native)
+    call = tool_call(call_id, pieces.name, text, native)
     # Servers parse the history too, so only an object goes back as it was written.
     if call.arguments and text.lstrip().startswith("{"):
         native["arguments"] = text

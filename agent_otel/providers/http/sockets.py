@@ -40,7 +40,8 @@ class Socket:
 
     async def rest(self, seconds: float) -> None:
         """Leave what comes in the kernel's buffer for a while."""
-        if self.transport.is_reading():
+        # uvloop gives no way below its TLS, which loses what it holds if it is paused at the end.
+        if self.transport.is_reading() and not self.transport.get_extra_info("sslcontext"):
             self.transport.pause_reading()
             try:
                 await asyncio.sleep(seconds)

@@ -222,7 +222,8 @@ export class RunScreen {
   #drawSelected() {
     const row = this.#waterfall.selected,
       { pattern } = this.#finder;
-    const shown = row && [row.address, row.time, row.tokens, row.blocks, String(pattern)];
+    const facts = ["address", "time", "tokens", "blocks", "tables", "error", "links"];
+    const shown = row && [...facts.map((name) => row[name]), String(pattern)];
     refill(this.#details, shown, () => row && drawDetails(row, pattern, () => this.#select(null)));
     this.#finder.showPosition(row);
     this.#mark();
