@@ -25,11 +25,13 @@ def scripted(agent, models):
         return [ScriptedModel(lambda request: "ok")]
 
 hooks.models = scripted
+module, __name__ = __name__, "__main__"
 blocked = contextlib.ExitStack()
 blocked.enter_context(block_requests())
 source = pathlib.Path("page.txt").read_text(encoding="utf-8")
 if pending := eval(compile(source, "page", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), globals()):
     asyncio.run(pending)
+__name__ = module
 
 def test_the_page_ran():
     assert source
