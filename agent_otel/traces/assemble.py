@@ -215,8 +215,7 @@ def _join_attempts(runs: list[Run]) -> list[Run]:
             joined.append(run)
             continue
         if earlier.status == "ok" and run.status == "error" and len(run.spans) == 1:
-            joined.append(run)  # A delivery that was refused says nothing of how the run went.
-            continue
+            earlier.refused.append(run.span)
         earlier.attempts += run.attempts
         earlier.spans += run.spans
         earlier.own_model_calls += run.own_model_calls

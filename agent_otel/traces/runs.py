@@ -49,6 +49,8 @@ class Run:
     tool_spans: list[Span] = attrs.Factory(list)
     sub_runs: list[Run] = attrs.Factory(list)
     own_scores: list[Score] = attrs.Factory(list)
+    refused: list[Span] = attrs.Factory(list)
+    """Attempts that failed before any step, after one that went well, as a late duplicate may."""
     headless: bool = False
     """Its calls tell of an agent whose own span never arrived."""
     in_partial_trace: bool = False
@@ -57,8 +59,10 @@ class Run:
 
     @property
     def span(self) -> Span:
-        """The last attempt's."""
-        return self.attempts[-1]
+        """The last attempt's, of those that were not refused."""
+        if not self.refused:
+            return self.attempts[-1]
+        return [span for span in self.attempts if span not in self.refused][-1]
 
     @property
     def trace_id(self) -> str:

@@ -215,9 +215,8 @@ def test_a_late_delivery_that_is_refused_does_not_make_its_run_a_failed_one(trac
     agent.run_sync(conversation_id=ONCE["conversation_id"], decisions={waiting.id: True})
     with pytest.raises(AlreadyDecided):
         agent.run_sync("go", **ONCE)
-    runs = read_runs(traces_of(map(from_sdk, traces.spans)))
-    found = [(run.status, len(run.model_calls)) for run in runs]
-    assert found == [("ok", 1), ("ok", 1), ("error", 0)]
+    paused, _ = read_runs(traces_of(map(from_sdk, traces.spans)))
+    assert (paused.status, len(paused.attempts)) == ("ok", 2)
 
 
 async def test_a_deploy_that_dropped_a_tool_names_it_and_loses_nothing():
