@@ -57,7 +57,8 @@ class _Attempt:
     job: _Job
     started: float = attrs.Factory(time.monotonic)
     given_up: bool = False
-    link: socket.socket | None = None
+    driver: Any = None
+    """The driver's connection, while the attempt has one."""
 
 
 class Jobs:
@@ -153,20 +154,16 @@ class Jobs:
 
     @contextlib.contextmanager
     def _watch(self, attempt: _Attempt, driver: Any) -> Iterator[None]:
-        """Let the supervisor interrupt the driver, if it has a socket to shut down."""
+        """Let the supervisor interrupt the driver."""
         with self._lock:
             if attempt.given_up:
                 raise self._no_answer()
-            if hasattr(driver, "fileno"):
-                # A duplicate, since the driver may close its own, whose number is then reused.
-                attempt.link = socket.fromfd(driver.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+            attempt.driver = driver
         try:
             yield
         finally:
             with self._lock:
-                link, attempt.link = attempt.link, None
-            if link:
-                link.close()
+                attempt.driver = None
 
     # The supervisor.
 
@@ -191,10 +188,9 @@ class Jobs:
         self._attempts.remove(attempt)
         self._workers -= 1
         self._stuck += 1
-        if attempt.link:
+        if hasattr(attempt.driver, "fileno"):
             attempt.job.silence *= 2  # The statement may just be slow.
-            with contextlib.suppress(OSError):
-                attempt.link.shutdown(socket.SHUT_RDWR)
+            _hang_up(attempt.driver)
         self._make_ready(attempt.job)
 
     def _enforce_limits(self, job: _Job, now: float) -> None:
@@ -244,6 +240,14 @@ class Jobs:
             del self._lanes[job.lane]
         elif was_first:
             self._make_ready(waiting[0])
+
+
+def _hang_up(driver: Any) -> None:
+    with contextlib.suppress(Exception):  # A driver raises its own errors once it has no socket.
+        number = driver.fileno()
+        with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as link:
+            if driver.fileno() == number:  # Or the number may have gone to another socket.
+                link.shutdown(socket.SHUT_RDWR)
 
 
 def _start_thread(target: Callable[[], None]) -> None:
