@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol
 
 from agent_otel.core.later import Later
 from agent_otel.core.messages import Message, Record
 from agent_otel.core.records import Aside, Compacted, Prompted, Reworded, RunStarted, SubAgentWrote
+from agent_otel.runtime.concurrency.threads import outlast
 from agent_otel.runtime.state import CallState, Entry, State, bare, carrying, reworded, transcript
 
 LAST_SAVE_SECONDS = 1.0
@@ -140,14 +141,12 @@ class Journal:
             self._hand_up(self._parent)  # The parent saves when it has ended the call.
         deadline = time.monotonic() + LAST_SAVE_SECONDS
         while self.unsaved:
-            writing, left = self._write_soon(), deadline - time.monotonic()
-            if writing.done() or left <= 0:
+            writing = self._write_soon()
+            if writing.done() or time.monotonic() >= deadline:
                 writing.cancel()
                 return
-            try:
-                await asyncio.wait([writing], timeout=left)
-            except asyncio.CancelledError:
-                continue
+            with suppress(asyncio.CancelledError):
+                await outlast(writing, deadline)
 
     def _write_soon(self) -> asyncio.Task[None]:
         # A write that failed stays here: nobody knows what is stored, so nothing more is written.

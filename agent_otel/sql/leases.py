@@ -17,6 +17,7 @@ from concurrent.futures import Future
 import attrs
 
 from agent_otel.core.errors import ConversationBusy
+from agent_otel.runtime.concurrency.threads import outlast
 from agent_otel.sql.jobs import Jobs
 from agent_otel.sql.tables import Batch, Tables
 
@@ -81,15 +82,16 @@ class Leases:
     async def _release(self, lease: Lease) -> None:
         with self._lock:
             self._held.discard(lease.holder)
-        patience = _RELEASE_WAIT - self._jobs.delay(lease.key)
-        released = self._jobs.submit(lease.key, functools.partial(self._free, lease), lingers=True)
+        deadline = time.monotonic() + _RELEASE_WAIT - self._jobs.delay(lease.key)
+        free = functools.partial(self._free, lease)
+        released = asyncio.wrap_future(self._jobs.submit(lease.key, free, lingers=True))
         try:
-            async with asyncio.timeout(patience):
-                await asyncio.wrap_future(released)
-        except TimeoutError:
-            pass  # It goes on in the background.
-        except Exception as error:  # The run's work is stored, and the lease runs out.
-            _log.warning("Could not release a conversation: %s", type(error).__name__)
+            await outlast(released, deadline)
+        finally:
+            if not released.done():
+                released.cancel()  # It goes on in the background.
+            elif error := released.exception():  # The run's work is stored, and the lease runs out.
+                _log.warning("Could not release a conversation: %s", type(error).__name__)
 
     def _free(self, lease: Lease, tables: Tables) -> None:
         tables.release(lease.key, lease.holder)

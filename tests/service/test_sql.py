@@ -260,6 +260,22 @@ async def test_a_run_cancelled_at_any_moment_frees_its_conversation(url):
             assert not held.messages or not held.messages[-1].tool_calls
 
 
+async def test_a_run_cancelled_while_it_lets_go_ends_with_its_conversation_free(url):
+    engine, loop = sa.create_engine(url, poolclass=sa.NullPool), asyncio.get_running_loop()
+
+    @sa.event.listens_for(engine, "before_cursor_execute")
+    def cancel_at_the_release(connection, cursor, statement, *_):
+        if statement.startswith("DELETE"):
+            loop.call_soon_threadsafe(run.cancel)
+            time.sleep(0.1)
+
+    run = asyncio.create_task(agent(SQLStore(engine)).run("hi", conversation_id="c"))
+    with pytest.raises(asyncio.CancelledError):
+        await run
+    async with SQLStore(url, wait=0).open("c") as held:
+        assert held.messages[0] == Message.user("hi")
+
+
 def test_connections_that_the_server_dropped_are_replaced(url):
     if isinstance(url, str):
         pytest.skip("SQLite has no server")

@@ -127,15 +127,17 @@ def resolve(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-async def outlast(future: asyncio.Future[Any]) -> None:
-    """Wait for `future` even if cancelled meanwhile; the cancellation is raised afterwards."""
+async def outlast(future: asyncio.Future[Any], deadline: float | None = None) -> None:
+    """Wait for `future`, or until a monotonic `deadline`. A cancellation is raised only then."""
     cancelled = None
     while not future.done():
+        left = None if deadline is None else deadline - time.monotonic()
+        if left is not None and left <= 0:
+            break
         try:
-            await asyncio.wait([future])
+            await asyncio.wait([future], timeout=left)
         except asyncio.CancelledError as error:
             cancelled = error
-    future.result()
     if cancelled:
         raise cancelled
 
