@@ -225,10 +225,14 @@ class _Reply:
         self._wire = wire
         self._candidate: Json = {}
         self._body: Json = {}
+        self._counts: Json = {}
         self.parts: list[Json] = []
-        self.usage = NO_USAGE
         self.reason: str | None = None
         self.blocked = False
+
+    @property
+    def usage(self) -> Usage:
+        return _usage(self._counts) if self._counts else NO_USAGE
 
     def add(self, chunk: Json) -> list[Json]:
         """Take a chunk, and give its parts."""
@@ -237,7 +241,7 @@ class _Reply:
         self._body.update(chunk)
         counts = chunk.get("usageMetadata") or {}
         if "promptTokenCount" in counts:
-            self.usage = _usage(counts)
+            self._counts = counts
         if (chunk.get("promptFeedback") or {}).get("blockReason"):
             self.blocked = True
         parts: list[Json] = []
