@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from agent_otel.core.errors import AlreadyDecided, ConversationBusy
 from agent_otel.telemetry import attributes as names
 from agent_otel.traces import calls, conventions
 from agent_otel.traces.calls import ModelCall, PastCall
@@ -17,6 +18,7 @@ from agent_otel.traces.tree import Span, Trace
 
 _START = operator.attrgetter("start")
 _LONE_CALLS_HELD = 2000
+_DUPLICATE = (AlreadyDecided.__name__, ConversationBusy.__name__)
 
 
 def read_runs(traces: Iterable[Trace]) -> list[Run]:
@@ -214,7 +216,7 @@ def _join_attempts(runs: list[Run]) -> list[Run]:
             latest[key] = run
             joined.append(run)
             continue
-        if earlier.status == "ok" and run.status == "error" and len(run.spans) == 1:
+        if earlier.status == "ok" and span.text(names.ERROR_TYPE) in _DUPLICATE:
             earlier.refused.append(run.span)
         earlier.attempts += run.attempts
         earlier.spans += run.spans

@@ -50,7 +50,7 @@ class Run:
     sub_runs: list[Run] = attrs.Factory(list)
     own_scores: list[Score] = attrs.Factory(list)
     refused: list[Span] = attrs.Factory(list)
-    """Attempts that failed before any step, after one that went well, as a late duplicate may."""
+    """Attempts that were turned away as duplicates of one that went well."""
     headless: bool = False
     """Its calls tell of an agent whose own span never arrived."""
     in_partial_trace: bool = False

@@ -219,6 +219,15 @@ def test_a_late_delivery_that_is_refused_does_not_make_its_run_a_failed_one(trac
     assert (paused.status, len(paused.attempts)) == ("ok", 2)
 
 
+def test_a_run_that_cannot_be_resumed_is_a_failed_one(traces):
+    agent = durable(JsonStore(), call("add", a=1, b=1), tools=[tool(add, needs_approval=True)])
+    [waiting] = agent.run_sync("go", **ONCE).pending_approvals
+    with pytest.raises(ConfigurationError):
+        agent.replace(tools=[]).run_sync(decisions={waiting.id: True}, **ONCE)
+    [run] = read_runs(traces_of(map(from_sdk, traces.spans)))
+    assert (run.status, len(run.attempts)) == ("error", 2)
+
+
 async def test_a_deploy_that_dropped_a_tool_names_it_and_loses_nothing():
     store, tools, _ = await died_in_a_tool()
     before = list(store.saves)
