@@ -17,7 +17,7 @@ from concurrent.futures import Future
 import attrs
 
 from agent_otel.core.errors import ConversationBusy
-from agent_otel.runtime.concurrency.threads import outlast
+from agent_otel.runtime.concurrency.threads import outlast, running_loop
 from agent_otel.sql.jobs import Jobs
 from agent_otel.sql.tables import Batch, Tables
 
@@ -83,8 +83,10 @@ class Leases:
         with self._lock:
             self._held.discard(lease.holder)
         deadline = time.monotonic() + _RELEASE_WAIT - self._jobs.delay(lease.key)
-        free = functools.partial(self._free, lease)
-        released = asyncio.wrap_future(self._jobs.submit(lease.key, free, lingers=True))
+        job = self._jobs.submit(lease.key, functools.partial(self._free, lease), lingers=True)
+        if running_loop() is None:  # It was closed with the run still pending.
+            return
+        released = asyncio.wrap_future(job)
         try:
             await outlast(released, deadline)
         finally:

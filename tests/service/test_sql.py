@@ -13,6 +13,7 @@ import time
 import uuid
 from pathlib import Path
 
+import anyio
 import pytest
 import sqlalchemy as sa
 
@@ -260,18 +261,23 @@ async def test_a_run_cancelled_at_any_moment_frees_its_conversation(url):
             assert not held.messages or not held.messages[-1].tool_calls
 
 
-async def test_a_run_cancelled_while_it_lets_go_ends_with_its_conversation_free(url):
+@pytest.mark.parametrize("by_scope", [False, True])
+async def test_a_run_cancelled_while_it_lets_go_ends_with_its_conversation_free(url, by_scope):
     engine, loop = sa.create_engine(url, poolclass=sa.NullPool), asyncio.get_running_loop()
 
     @sa.event.listens_for(engine, "before_cursor_execute")
     def cancel_at_the_release(connection, cursor, statement, *_):
         if statement.startswith("DELETE"):
-            loop.call_soon_threadsafe(run.cancel)
+            loop.call_soon_threadsafe(scope.cancel if by_scope else run.cancel)
             time.sleep(0.1)
 
-    run = asyncio.create_task(agent(SQLStore(engine)).run("hi", conversation_id="c"))
-    with pytest.raises(asyncio.CancelledError):
-        await run
+    async def serve():
+        with scope:
+            return await agent(SQLStore(engine)).run("hi", conversation_id="c")
+
+    scope, run = anyio.CancelScope(), asyncio.create_task(serve())
+    await asyncio.wait([run])
+    assert scope.cancelled_caught if by_scope else run.cancelled()
     async with SQLStore(url, wait=0).open("c") as held:
         assert held.messages[0] == Message.user("hi")
 

@@ -13,6 +13,7 @@ import contextlib
 import contextvars
 import queue
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -134,8 +135,11 @@ async def outlast(future: asyncio.Future[Any], deadline: float | None = None) ->
         left = None if deadline is None else deadline - time.monotonic()
         if left is not None and left <= 0:
             break
+        # A scope of anyio's, such as Starlette's, would cancel again at every turn of the loop.
+        anyio = sys.modules.get("anyio") if cancelled else None
         try:
-            await asyncio.wait([future], timeout=left)
+            with anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext():
+                await asyncio.wait([future], timeout=left)
         except asyncio.CancelledError as error:
             cancelled = error
     if cancelled:
