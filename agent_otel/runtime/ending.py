@@ -24,7 +24,7 @@ def accept(
     run: Run, draft: Draft | None, given: RunResult[Any] | None, result: RunResult[Any]
 ) -> RunResult[Any]:
     """End the run with the `result` that its middleware made of what it was `given`."""
-    text = _replacement(given, result)
+    text = result.text if given and result.text != given.text else None
     if not run.state.pending():
         text = text if draft else result.text or None
     elif result is given or _has_decided(run, result):
@@ -45,10 +45,7 @@ def accept(
         result = _saying(run, text, given, result)
     elif draft and not run.consumer.shown:  # It was held back until middleware had seen it.
         run.consumer.show(result.text)
-    value = None
-    if draft and not draft.answered:  # A tool's value is kept, unless only its text was changed.
-        is_stale = text is not None and result.output is draft.result.output
-        value = None if is_stale else _as_data(result.output)
+    value = _as_data(result.output) if draft and not draft.answered else None  # A tool's is kept.
     run.journal.add(RunEnded(result.stop_reason, value))
     return result
 
@@ -56,22 +53,9 @@ def accept(
 def _saying(
     run: Run, text: str, given: RunResult[Any] | None, result: RunResult[Any]
 ) -> RunResult[Any]:
-    """The result with the new answer in every field, whichever one middleware changed."""
-    output, steps = result.output, result.steps
-    if given and steps is given.steps:
-        steps = list(run.state.run.steps)
-    if given and output is given.output:
-        with contextlib.suppress(ValueError):  # Typed output stays if the new text does not fit.
-            output = _reread(run, text, output)
-    return attrs.evolve(
-        result, text=text, output=output, steps=steps, messages=run.journal.messages()
-    )
-
-
-def _reread(run: Run, text: str, output: Any) -> Any:
-    if schema := run.config.output:
-        return None if output is None else schema.parse(text)
-    return text if isinstance(output, str) else codec.decode(text)
+    """The result with the new answer in its steps and messages too."""
+    steps = list(run.state.run.steps) if given and result.steps is given.steps else result.steps
+    return attrs.evolve(result, text=text, steps=steps, messages=run.journal.messages())
 
 
 def withdraw(run: Run, draft: Draft) -> None:
@@ -121,7 +105,7 @@ def _reword(run: Run, text: str) -> None:
     """Change what was said beside the calls that wait for approval."""
     if not run.state.answer_stands:
         run.journal.reword(text)
-        run.consumer.reword(text)
+    run.consumer.reword(text)
 
 
 def _has_decided(run: Run, result: RunResult[Any]) -> bool:
@@ -141,25 +125,6 @@ def _replace(run: Run, draft: Draft | None, text: str) -> None:
         response = attrs.evolve(answered.response, message=answer)
         run.journal.add(msgspec.structs.replace(answered, response=response))
     run.consumer.show(text)
-
-
-def _replacement(given: RunResult[Any] | None, result: RunResult[Any]) -> str | None:
-    """The answer that middleware put in the model's place, by whichever field it changed."""
-    if given is None or result is given:
-        return None
-    if result.text != given.text:
-        return result.text
-    if result.output is not given.output and result.output != given.output:
-        output = result.output
-        return output if isinstance(output, str) else codec.encode(output).decode()
-    if result._messages is not given._messages:
-        said = _last_said(result)
-        return None if said == _last_said(given) else said
-    return None
-
-
-def _last_said(result: RunResult[Any]) -> str | None:
-    return next((m.text for m in reversed(result.messages) if m.role == "assistant"), None)
 
 
 def _as_data(output: Any) -> Any:

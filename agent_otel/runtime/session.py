@@ -20,10 +20,9 @@ from agent_otel.runtime.approvals import Decision
 from agent_otel.runtime.chain import Chain
 from agent_otel.runtime.concurrency.channel import Channel, Stopped
 from agent_otel.runtime.config import AgentConfig
-from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.journal import Journal
 from agent_otel.runtime.loop import Loop
-from agent_otel.runtime.middleware import wrapped
+from agent_otel.runtime.middleware import guarded
 from agent_otel.runtime.plan import Planner
 from agent_otel.runtime.run import Run, RunOptions
 from agent_otel.runtime.state import CallState, RunProgress
@@ -111,7 +110,7 @@ class Session:
                 run.consumer.show(result.text)
                 run.result = result
                 return
-            result = await wrapped(self._converse, RunResult, guards, RunContext(run))(run.prompt)
+            result = await guarded(self._converse, guards, run)(run.prompt)
             run.result = self._accept(result)
         except BaseException as error:
             self._stage = "ending"

@@ -188,6 +188,43 @@ def test_changing_a_results_text_changes_all_that_holds_the_answer(kind):
         assert "4111" not in result.text + result.steps[-1].text
 
 
+def changing(change):
+    async def guard(run, prompt, call_next):
+        result = await call_next(prompt)
+        return attrs.evolve(result, **change(result))
+
+    return around("around_run", guard)
+
+
+def test_outer_middleware_never_sees_in_output_what_inner_middleware_masked():
+    strip = changing(lambda result: {"output": result.output.strip()})
+    mask = changing(lambda result: {"text": result.text.replace("4111", "#")})
+    result = scripted("card 4111 ", middleware=strip + mask).run_sync("go")
+    assert result.text == result.output == result.messages[-1].text == "card #"
+
+
+@pytest.mark.parametrize("by_tool", [False, True])
+@pytest.mark.parametrize(("text", "n"), [('{"n": 0}', 0), ("Refused.", None)])
+def test_output_keeps_its_type_if_the_new_text_fits_and_never_its_old_value(by_tool, text, n):
+    def count() -> Count:
+        return Count(4111)
+
+    options = {"tools": [tool(count, ends_run=True)]} if by_tool else {"output_type": Count}
+    options |= {"conversation_store": JsonStore(), "middleware": changing(lambda _: {"text": text})}
+    agent = scripted(call("count") if by_tool else '{"n":4111}', **options)
+    first, again = [agent.run_sync("go", conversation_id="c", invocation_id="i") for _ in "12"]
+    if n is None:
+        assert first.output == again.output == (text if by_tool else None)
+    else:
+        assert (first.output, again.output) == (Count(n), {"n": n} if by_tool else Count(n))
+
+
+def test_middleware_keeps_typed_output_beside_new_text_by_giving_a_copy():
+    sign = changing(lambda result: {"text": "One.", "output": dataclasses.replace(result.output)})
+    result = scripted('{"n":1}', output_type=Count, middleware=sign).run_sync("go")
+    assert (result.text, result.output) == ("One.", Count(1))
+
+
 def masking(how):
     async def guard(run, prompt, call_next):
         result = await call_next(prompt)
@@ -266,7 +303,8 @@ def test_a_second_pause_leaves_the_text_that_around_run_has_passed():
     options = {"conversation_store": store, "middleware": around("around_run", sign)}
     agent = scripted(["Asking.", call("clerk", prompt="sum")], tools=[clerk.as_tool()], **options)
     [waiting] = agent.run_sync("go", conversation_id="c").pending_approvals
-    assert agent.run_sync(conversation_id="c", decisions={waiting.id: True}).pending_approvals
+    stream = agent.stream_sync(conversation_id="c", decisions={waiting.id: True})
+    assert shown(stream) == stream.result.text == " [AI]" and stream.result.pending_approvals
     assert store.texts() == ["go", "Asking. [AI]"]
 
 
