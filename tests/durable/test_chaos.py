@@ -82,7 +82,7 @@ def run_all(cluster, workers, prefix):
     dice, results, waiting, sent = random.Random(SEED), {}, {}, collections.Counter()
     prompts = [order(number, dice) for number in range(RUNS)]
     strike_dice, next_strike = random.Random(SEED), 20
-    messages, last_busy = {}, time.monotonic()
+    messages, last_busy, lost = {}, time.monotonic(), 0
 
     def send(name, prompt, decisions=None):
         ids = {"conversation_id": name, "invocation_id": name}
@@ -111,9 +111,11 @@ def run_all(cluster, workers, prefix):
         if not cluster.is_idle():
             last_busy = time.monotonic()
         elif time.monotonic() - last_busy > 5:
-            # Celery loses a message whose worker is killed just as it takes it from Redis.
-            for name, queued in list(waiting.items()):
-                assert queued.task.id not in cluster.log(), "A worker had received this one"
+            # Celery loses a message whose worker ends just as it takes it from Redis, even one
+            # that was queued again. Had we acknowledged too soon, one kill would lose a pool's.
+            lost += len(waiting)
+            assert lost <= 2 + RUNS // 100, f"Lost: {waiting}"
+            for name in list(waiting):
                 print(f"Sending {name} again")
                 send(*messages[name])
             last_busy = time.monotonic()
