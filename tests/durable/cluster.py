@@ -70,6 +70,17 @@ class Model:
         return reply(mark, due or f" {' '.join(results.values())}", usage=Usage(TOKENS, 10))
 
 
+@contextlib.contextmanager
+def celery_client(url):
+    with Celery(broker=url, backend=url, set_as_current=False) as app:
+        app.conf.result_backend_thread_safe = True  # One backend, whichever thread sends.
+        try:
+            yield app
+        finally:
+            # A result that is collected after Redis has gone would stall a later test for 20 s.
+            app.backend.remove_pending_result = lambda result: result
+
+
 class Cluster:
     def __init__(self, stack, folder):
         self.model, self.folder, self._stack = Model(), folder, stack
@@ -88,10 +99,7 @@ class Cluster:
         self.start("redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "")
         self.redis = stack.enter_context(redis.Redis.from_url(url))
         eventually(lambda: "Ready to accept" in self.log())
-        app = stack.enter_context(Celery(broker=url, backend=url, set_as_current=False))
-        self.queue = AgentQueue(app)
-        # A result that is collected after Redis has gone would try to reach it for 20 seconds.
-        stack.callback(setattr, app.backend, "remove_pending_result", lambda result: result)
+        self.queue = AgentQueue(stack.enter_context(celery_client(url)))
 
     def start(self, *command, **env):
         with (self.folder / "log").open("ab") as log:

@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from celery import Celery
 
 from agent_otel import AgentError, ConfigurationError, ProviderError
 from agent_otel.celery import AgentQueue
 from agent_otel.testing import FakeProvider, call
 
+from ..durable.cluster import celery_client
 from ..export.servers import ROOT, Receiver, eventually, free_port, slow
 from ..runtime.support import scripted
 
@@ -158,7 +158,7 @@ def test_two_celery_workers_run_queued_prompts_in_linked_traces(backend, traces,
         DATABASE_URL=f"sqlite:///{tmp_path}/support.db",
         OTEL_BSP_SCHEDULE_DELAY="600000",
     )
-    with Celery(broker=redis, backend=redis, set_as_current=False) as app:
+    with celery_client(redis) as app:
         queue, queued = AgentQueue(app), []
 
         def enqueue() -> None:
@@ -171,8 +171,6 @@ def test_two_celery_workers_run_queued_prompts_in_linked_traces(backend, traces,
         with pytest.raises(AgentError, match="failed with"):
             queue.send("support", "refuse").get(timeout=60)
         app.control.ping()  # A worker that is stopped just as a task ends takes 30 s to exit.
-        # A result that is collected after Redis has gone would try to reach it for 20 seconds.
-        app.backend.remove_pending_result = lambda result: result
     worker.terminate()
     worker.wait(60)
 
