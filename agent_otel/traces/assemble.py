@@ -216,7 +216,8 @@ def _join_attempts(runs: list[Run]) -> list[Run]:
             latest[key] = run
             joined.append(run)
             continue
-        if earlier.status == "ok" and span.text(names.ERROR_TYPE) in _DUPLICATE:
+        turned_away = len(run.spans) == 1 and span.text(names.ERROR_TYPE) in _DUPLICATE
+        if earlier.status == "ok" and turned_away:
             earlier.refused.append(run.span)
         earlier.attempts += run.attempts
         earlier.spans += run.spans

@@ -12,6 +12,7 @@ from agent_otel import (
     BudgetExceeded,
     ConfigurationError,
     ConversationBusy,
+    ConversationBusy,
     Middleware,
     ProviderError,
     RunContext,
@@ -224,6 +225,29 @@ def test_a_run_that_cannot_be_resumed_is_a_failed_one(traces):
     [waiting] = agent.run_sync("go", **ONCE).pending_approvals
     with pytest.raises(ConfigurationError):
         agent.replace(tools=[]).run_sync(decisions={waiting.id: True}, **ONCE)
+    [run] = read_runs(traces_of(map(from_sdk, traces.spans)))
+    assert (run.status, len(run.attempts)) == ("error", 2)
+
+
+def test_a_resumed_run_that_loses_its_conversation_midway_is_a_failed_one(traces):
+    class Taken(JsonStore):
+        async def append(self, messages):
+            if self.is_taken:
+                raise ConversationBusy("Another run took it.")
+            await super().append(messages)
+
+    store = Taken()
+    store.is_taken = False
+    agent = durable(store, call("add", a=1, b=1), tools=[tool(add, needs_approval=True)])
+    [waiting] = agent.run_sync("go", **ONCE).pending_approvals
+
+    def add_and_lose(a: int, b: int) -> int:
+        store.is_taken = True
+        return a + b
+
+    agent = agent.replace(tools=[tool(add_and_lose, name="add", needs_approval=True)])
+    with pytest.raises(ConversationBusy):
+        agent.run_sync(decisions={waiting.id: True}, **ONCE)
     [run] = read_runs(traces_of(map(from_sdk, traces.spans)))
     assert (run.status, len(run.attempts)) == ("error", 2)
 
