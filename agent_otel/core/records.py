@@ -151,3 +151,5 @@ class RunEnded(Record, frozen=True):
 
     stop_reason: StopReason
     output: Any = None
+    text: str | None = None
+    """What middleware said in a pause, which may have no answer of its own to hold it."""

@@ -34,7 +34,7 @@ def accept(
         if text is not None:
             _reword(run, text)
             result = _saying(run, text, given, result)
-        run.journal.add(RunEnded(StopReason.APPROVAL))
+        run.journal.add(RunEnded(StopReason.APPROVAL, text=text))
         return result
     else:  # Middleware answered in place of the pause, which the caller then never hears of.
         _reword(run, "")

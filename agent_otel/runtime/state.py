@@ -250,6 +250,8 @@ class State:
             case records.RunEnded():
                 if record.stop_reason is not StopReason.APPROVAL:
                     self._close_calls()
+                if record.text is not None:
+                    run.text = record.text
                 self.answer_stands = True
                 run.ended, run.length = record, len(self._messages) + len(self._open_results())
             case records.CallSuspended() if call := self.calls.get(record.call_id):

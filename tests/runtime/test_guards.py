@@ -303,8 +303,10 @@ def test_a_second_pause_leaves_the_text_that_around_run_has_passed():
     options = {"conversation_store": store, "middleware": around("around_run", sign)}
     agent = scripted(["Asking.", call("clerk", prompt="sum")], tools=[clerk.as_tool()], **options)
     [waiting] = agent.run_sync("go", conversation_id="c").pending_approvals
-    stream = agent.stream_sync(conversation_id="c", decisions={waiting.id: True})
+    resume = {"conversation_id": "c", "invocation_id": "i", "decisions": {waiting.id: True}}
+    stream = agent.stream_sync(**resume)
     assert shown(stream) == stream.result.text == " [AI]" and stream.result.pending_approvals
+    assert agent.run_sync(**resume).text == " [AI]"
     assert store.texts() == ["go", "Asking. [AI]"]
 
 
