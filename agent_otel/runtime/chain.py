@@ -27,7 +27,7 @@ from agent_otel.runtime.concurrency.threads import Work
 from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.deltas import AnswerStream
-from agent_otel.runtime.middleware import wrapped
+from agent_otel.runtime.middleware import through
 from agent_otel.runtime.model_call import ModelCall, check_price
 from agent_otel.runtime.run import Run
 from agent_otel.runtime.watch.chat import Target
@@ -197,8 +197,9 @@ class Chain:
 
     def _through_middleware(self, link: _Link, answer: Answer, ask: _Ask) -> _Ask:
         for layer in reversed(self._layers):
-            through = wrapped(ask, ModelResponse, [layer], RunContext(self._run), link.model)
-            ask = functools.partial(_noting, answer, through)
+            leading = RunContext(self._run), link.model
+            outer = functools.partial(through, layer, ModelResponse, ask, *leading)
+            ask = functools.partial(_noting, answer, outer)
         return ask
 
     async def as_sent(self, request: ModelRequest) -> ModelRequest:

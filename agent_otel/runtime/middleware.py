@@ -18,7 +18,6 @@ from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.run import Run
 from agent_otel.schema.output import OutputSchema
 
-_In = TypeVar("_In")
 _Out = TypeVar("_Out")
 _Converse = Callable[[Prompt | None], Awaitable[RunResult[Any]]]
 
@@ -51,21 +50,10 @@ def overridden(middleware: Sequence[Middleware], method: str) -> tuple[Callable[
     return tuple(each for each in methods if getattr(each, "__func__", None) is not plain)
 
 
-def wrapped(
-    inner: Callable[[_In], Awaitable[_Out]],
-    returns: type[_Out],
-    layers: Sequence[Callable[..., Awaitable[_Out]]],
-    *leading: object,
-) -> Callable[[_In], Awaitable[_Out]]:
-    """`inner` inside `layers`, each of which is called with `leading`, a value and the next."""
-    for layer in reversed(layers):
-        inner = functools.partial(_through, layer, returns, inner, *leading)
-    return inner
-
-
-async def _through(
+async def through(
     layer: Callable[..., Awaitable[_Out]], returns: type[_Out], inner: object, *arguments: object
 ) -> _Out:
+    """Call one layer with `arguments` and the next, and check what it returns."""
     value = await layer(*arguments, inner)
     if not isinstance(value, returns):
         raise ConfigurationError(
@@ -92,7 +80,7 @@ async def _guard(
         given = await inner(prompt)
         return given
 
-    result = await _through(guard, RunResult, call_next, RunContext(run), prompt)
+    result = await through(guard, RunResult, call_next, RunContext(run), prompt)
     if given is None or result is given or (text := _replacement(given, result)) is None:
         return result
     output = _reread(run, text, given.output) if result.output is given.output else result.output

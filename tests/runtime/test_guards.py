@@ -163,10 +163,6 @@ def test_an_answer_that_around_run_replaces_or_refuses_is_never_stored(how):
 
 @pytest.mark.parametrize("kind", ["text", "typed", "tool", "paused"])
 def test_changing_a_results_text_changes_all_that_holds_the_answer(kind):
-    async def mask(run, prompt, call_next):
-        result = await call_next(prompt)
-        return attrs.evolve(result, text=result.text.replace("4111", "0"))
-
     def look_up() -> dict:
         return {"n": 4111}
 
@@ -180,7 +176,8 @@ def test_changing_a_results_text_changes_all_that_holds_the_answer(kind):
             {"tools": [tool(look_up, needs_approval=True)]},
         ),
     }[kind]
-    options |= {"conversation_store": JsonStore(), "middleware": around("around_run", mask)}
+    mask = changing(lambda result: {"text": result.text.replace("4111", "0")})
+    options |= {"conversation_store": JsonStore(), "middleware": mask}
     agent = scripted(answer, **options)
     for _ in "12":
         result = agent.run_sync("go", conversation_id="c", invocation_id="i")
@@ -294,13 +291,10 @@ def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_
 
 
 def test_a_second_pause_leaves_the_text_that_around_run_has_passed():
-    async def sign(run, prompt, call_next):
-        result = await call_next(prompt)
-        return attrs.evolve(result, text=f"{result.text} [AI]")
-
+    sign = changing(lambda result: {"text": f"{result.text} [AI]"})
     gated, store = tool(add, needs_approval=True), JsonStore()
     clerk = scripted(call("add", a=1, b=1), call("add", a=2, b=2), name="clerk", tools=[gated])
-    options = {"conversation_store": store, "middleware": around("around_run", sign)}
+    options = {"conversation_store": store, "middleware": sign}
     agent = scripted(["Asking.", call("clerk", prompt="sum")], tools=[clerk.as_tool()], **options)
     [waiting] = agent.run_sync("go", conversation_id="c").pending_approvals
     resume = {"conversation_id": "c", "invocation_id": "i", "decisions": {waiting.id: True}}
