@@ -12,7 +12,6 @@ from agent_otel import (
     BudgetExceeded,
     ConfigurationError,
     ConversationBusy,
-    ConversationBusy,
     Middleware,
     ProviderError,
     RunContext,
