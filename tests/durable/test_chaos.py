@@ -115,7 +115,9 @@ def run_all(cluster, workers, prefix):
             # that was queued again. Had we acknowledged too soon, one kill would lose a pool's.
             lost += len(waiting)
             assert lost <= 2 + RUNS // 100, f"Lost: {waiting}"
-            for name in list(waiting):
+            for name, queued in list(waiting.items()):
+                events = re.findall(rf"\[{queued.task.id}\] (\w+)", cluster.log())
+                assert events[-1:] in ([], ["retry"]), "A worker had received this one"
                 print(f"Sending {name} again")
                 send(*messages[name])
             last_busy = time.monotonic()
