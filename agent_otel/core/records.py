@@ -98,6 +98,8 @@ class CallSuspended(Record, frozen=True):
 class CallsGivenUp(Record, frozen=True):
     """No run will go on with the suspended calls: their results stand."""
 
+    call_ids: tuple[str, ...] = ()
+
 
 class OutcomeUnknown(Record, frozen=True):
     """A call timed out or was cut off, and may have acted."""

@@ -93,8 +93,7 @@ class _MadeCall:
         return bool(self.state.request and not (self.state.decision or self.state.result))
 
     def note(self, record: Record) -> None:
-        # A history does not keep which of an answer's calls were given up, so all are in doubt.
-        if type(record) is CallsGivenUp or (
+        if (type(record) is CallsGivenUp and self.state.call.id in record.call_ids) or (
             type(record) is OutcomeUnknown and record.key == self.state.key
         ):
             self.in_doubt = True

@@ -48,8 +48,8 @@ def give_up_all(run: Run, *, forgive: bool = False) -> None:
             give_up(run, call)
         elif call.started and not forgive:
             note_unknown(run, call)
-    if run.state.unfinished():
-        run.journal.add(CallsGivenUp())
+    if left := run.state.unfinished():
+        run.journal.add(CallsGivenUp(tuple(each.call.id for each in left)))
 
 
 def give_up(run: Run, call: CallState) -> None:

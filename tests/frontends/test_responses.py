@@ -90,6 +90,20 @@ def mimic() -> str:
 UNKNOWN = "Whether it took effect is unknown."
 
 
+async def test_a_call_that_failed_beside_one_that_was_given_up_still_reads_as_failed(frontend):
+    async def wait() -> str:
+        await asyncio.Event().wait()
+
+    async def fail() -> str:
+        raise KeyError
+
+    chat = Chat(frontend, [call("wait"), call("fail")], "Hello.", tools=[wait, fail])
+    await chat.sent()
+    await chat.sent(asking(frontend, message_id="u2"))
+    seen = await chat.reloaded()
+    assert UNKNOWN in seen and "The tool failed." in seen
+
+
 @pytest.mark.parametrize(
     ("name", "said"),
     [("lose", UNKNOWN), ("hang", UNKNOWN), ("clerk", UNKNOWN), ("mimic", "The tool failed.")],
