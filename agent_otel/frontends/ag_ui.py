@@ -144,7 +144,7 @@ class _Writer(Writer):
         self._run = {"threadId": request.chat_id, "runId": request.screen.run_id}
         self._earlier = list(request.screen.messages)
         self._metadata: Json = {}
-        self._id = ""
+        self._id = self._outer_id = ""
         self._thoughts: list[str] = []
         self._text: list[str] = []
         self._calls: list[Call] = []
@@ -157,12 +157,14 @@ class _Writer(Writer):
         self._metadata = metadata
         self.send("RUN_STARTED", **self._run, protocolVersion="1.0", metadata=metadata)
 
-    def step(self) -> None:
+    def step(self, inner: bool = False) -> None:
         self._close_message()
         thoughts, text = "".join(self._thoughts), "".join(self._text)
         self._earlier += _said(stored.Answer(self._id, self._metadata, thoughts, text, self._calls))
         self._earlier += self._results
         self._id, self._thoughts, self._text, self._calls, self._results = new_id(), [], [], [], []
+        if not inner:
+            self._outer_id = self._id
 
     def clear_step(self) -> None:
         self._close_message()
@@ -172,6 +174,15 @@ class _Writer(Writer):
         emptied = [_reasoning_message(self._id, "")] if self._thoughts else []
         self._thoughts, self._text, self._streaming = [], [], []
         self.send("MESSAGES_SNAPSHOT", messages=self._earlier + self._results + emptied)
+
+    def reword(self, text: str) -> None:
+        self.step(inner=True)
+        new = {self._outer_id: text, _reasoning_id(self._outer_id): ""}
+        self._earlier = [
+            message | {"content": new[message["id"]]} if message.get("id") in new else message
+            for message in self._earlier
+        ]
+        self.clear_step()
 
     def reasoning(self, piece: str) -> None:
         message_id = _reasoning_id(self._id)

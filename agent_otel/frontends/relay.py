@@ -1,7 +1,8 @@
 """Turns a run's events into changes to what a client sees. It does no I/O.
 
 An answer is a draft until its tools start or the run ends. Neither protocol can take back part of
-one, so a retraction clears the draft and writes what is left of it again.
+one, so a retraction clears the draft and writes what is left of it again. Its text alone can change
+later: `around_run` is given it if one of its calls is a sub-agent that pauses.
 """
 
 from __future__ import annotations
@@ -36,15 +37,20 @@ class Relay:
     """A client sees the run's own work and a handoff's. Of other sub-agents it sees only the
     calls that need approval, and their progress, under the call that they work for.
 
-    With `hold`, a draft is written only once it stands, so nothing is ever cleared.
+    With `hold`, a draft is written only once it stands, so nothing is ever cleared. A run is
+    `guarded` if it has `around_run` middleware.
     """
 
-    def __init__(self, writer: Writer, request: ChatRequest, show: Show, hold: bool) -> None:
+    def __init__(
+        self, writer: Writer, request: ChatRequest, show: Show, hold: bool, guarded: bool
+    ) -> None:
         self._writer = writer
         self._show = show
         self._hold = hold
         self._decisions = request.decisions
         self._draft: _Draft | None = None
+        self._rewords = guarded and not hold
+        self._said: str | None = None  # The text of the run's latest answer, if it may yet change.
         self._in_step = False
         self._taken = set(request.screen.call_ids)
         # Calls that the client has, and that have not started:
@@ -79,10 +85,14 @@ class Relay:
             case events.TextRetracted() if self._draft and self._draft.text:
                 left = "".join(self._draft.text).removesuffix(event.text)
                 self._redraw(attrs.evolve(self._draft, text=[left]) if left else _Draft())
+            case events.TextRetracted() if self._said is not None:
+                self._reword(self._said.removesuffix(event.text))
             case events.ToolCallRetracted() if self._draft:
                 if self._draft.calls.pop(event.tool_call_id, None):
                     self._redraw(self._draft)
             case events.StartingStep() if speaks:
+                if self._works_for[event.invocation_id] not in self._handoffs:
+                    self._said = None
                 self._drafting()
             case events.StepFailed() if speaks and self._draft not in (None, _Draft()):
                 self._redraw(_Draft())  # None of it is stored, though the run may not retract it.
@@ -106,11 +116,13 @@ class Relay:
 
     def end(self, ending: Ending) -> None:
         """Approvals are asked for only now, when the pause is stored."""
+        if ending.pending and self._draft and self._draft.text and self._said is not None:
+            self._reword(self._said + "".join(self._draft.text))
         if ending.pending and self._draft and self._draft.calls:
             # The AI SDK sends decisions only if their step has no other unfinished call.
             self._redraw(attrs.evolve(self._draft, calls={}))
         self._let_stand()
-        self._in_step = False
+        self._in_step, self._said = False, None
         waiting = []
         for asked in ending.pending:
             # Never a call that the client has: it must approve these very arguments.
@@ -129,7 +141,7 @@ class Relay:
     def _write(self) -> Writer:
         """A step is opened only when it has something to show."""
         if not self._in_step:
-            self._writer.step()
+            self._writer.step(inner=self._said is not None)
             self._in_step = True
         return self._writer
 
@@ -155,6 +167,12 @@ class Relay:
             self._writer.clear_step()
             self._write_whole(draft)
 
+    def _reword(self, text: str) -> None:
+        if self._draft and self._in_step:
+            self._writer.clear_step()
+        self._draft, self._in_step, self._said = None, False, text
+        self._writer.reword(text)
+
     def _write_whole(self, draft: _Draft) -> None:
         if draft.reasoning:
             self._write().reasoning("".join(draft.reasoning))
@@ -167,6 +185,8 @@ class Relay:
         draft, self._draft = self._draft or _Draft(), None
         if self._hold:
             self._write_whole(draft)
+        if self._rewords and draft.text and self._said is None:
+            self._said = "".join(draft.text)
         for call in draft.calls.values():
             arguments = as_data("".join(draft.arguments[call]).strip())
             call.arguments = arguments if isinstance(arguments, dict) else {}

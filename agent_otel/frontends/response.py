@@ -76,7 +76,7 @@ class Response:
             self._streams.append(agent.stream(prompt, **options))
         self._writer = writer
         self._show = show
-        self._relay = Relay(writer, request, show, hold)
+        self._relay = Relay(writer, request, show, hold, guarded=bool(agent._config.guards))
 
     async def frames(self) -> AsyncGenerator[bytes, None]:
         self._writer.start({"invocationId": self._id})

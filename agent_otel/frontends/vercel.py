@@ -151,22 +151,33 @@ class _Writer(Writer):
         self._in_decided_step = resumes
         self._open: str | None = None
         """`text` or `reasoning`, while such a part is being written."""
+        self._pieces: list[str] = []
         self._parts = 0
         self._steps = 0
         self._streaming: set[Call] = set()
+        # A client can reset only its last step, so inner steps are written into the one before.
+        self._shown: list[Call | tuple[str, list[str]]] = []
+        self._standing = 0
+        """How many of that step's parts came before the latest inner step."""
 
     def start(self, metadata: Json) -> None:
         self.send("start", messageMetadata=metadata)
 
-    def step(self) -> None:
-        self._finish_step()
-        self._steps += 1
-        self.send("start-step")
+    def step(self, inner: bool = False) -> None:
+        if inner:
+            self._close_part()
+        else:
+            self._finish_step()
+            self._steps, self._shown = self._steps + 1, []
+            self.send("start-step")
+        self._standing = len(self._shown)
 
     def clear_step(self) -> None:
-        self._open = None
-        self._streaming.clear()
-        self.send("reset-step")
+        self._reset_to(self._shown[: self._standing])
+
+    def reword(self, text: str) -> None:
+        calls = [part for part in self._shown if isinstance(part, Call)]
+        self._reset_to([("text", [text]), *calls] if text else calls)
 
     def reasoning(self, piece: str) -> None:
         self._delta("reasoning", piece)
@@ -183,6 +194,7 @@ class _Writer(Writer):
 
     def call(self, call: Call) -> None:
         self._close_part()
+        self._shown.append(call)
         self.send(
             "tool-input-available", toolCallId=call.id, toolName=call.name, input=call.arguments
         )
@@ -199,8 +211,9 @@ class _Writer(Writer):
         for call in waiting:
             approval_id = f"{call.approval_id}{mark}"
             self.send("tool-approval-request", approvalId=approval_id, toolCallId=call.id)
-        if ending.stop_reason and self._in_decided_step and not (self._steps or waiting):
-            self.step()  # While its last step has a decision, a client sends it again and again.
+        has_calls = self._standing or (self._in_decided_step and not self._steps)
+        if ending.stop_reason and has_calls and not waiting:
+            self.step()  # A client may send again and again while its last step has finished calls.
         self._finish_step()
         if ending.stop_reason is None:
             self.send("message-metadata", messageMetadata=ending.metadata)
@@ -209,11 +222,26 @@ class _Writer(Writer):
             reason = _FINISH_REASONS.get(ending.stop_reason, "other")
             self.send("finish", finishReason=reason, messageMetadata=ending.metadata)
 
+    def _reset_to(self, parts: Sequence[Call | tuple[str, list[str]]]) -> None:
+        self._open, self._shown, self._standing = None, [], len(parts)
+        self._streaming.clear()
+        self.send("reset-step")
+        for part in parts:
+            if isinstance(part, Call):
+                self.call(part)
+                if part.state != "running":
+                    self.outcome(part)
+            else:
+                self._delta(part[0], "".join(part[1]))
+                self._close_part()
+
     def _delta(self, kind: str, piece: str) -> None:
         if self._open != kind:
             self._close_part()
-            self._open, self._parts = kind, self._parts + 1
+            self._open, self._parts, self._pieces = kind, self._parts + 1, []
+            self._shown.append((kind, self._pieces))
             self.send(f"{kind}-start", id=str(self._parts))
+        self._pieces.append(piece)
         self.send(f"{kind}-delta", id=str(self._parts), delta=piece)
 
     def _close_part(self) -> None:

@@ -40,10 +40,15 @@ class Writer(abc.ABC):
     def start(self, metadata: codec.Json) -> None: ...
 
     @abc.abstractmethod
-    def step(self) -> None: ...
+    def step(self, inner: bool = False) -> None:
+        """An `inner` step, such as a handoff's, leaves the step before it open to `reword`."""
 
     @abc.abstractmethod
     def clear_step(self) -> None: ...
+
+    @abc.abstractmethod
+    def reword(self, text: str) -> None:
+        """Put `text` for the reasoning and the text of the last step that is not an inner one."""
 
     @abc.abstractmethod
     def reasoning(self, piece: str) -> None: ...

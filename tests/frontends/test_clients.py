@@ -17,6 +17,7 @@ from agent_otel import (
     Middleware,
     ProviderError,
     Retry,
+    StopReason,
     ToolCall,
     ToolError,
     ToolSearch,
@@ -179,6 +180,53 @@ def test_an_approval_deep_inside_a_handoff_can_be_asked_for_twice(site, client):
         "billing() done",
         "assistant: One of two.",
     ]
+
+
+class CensorAll(Middleware):
+    """Each way in which `around_run` can change what was said before a pause."""
+
+    def __init__(self, how):
+        self._how = how
+
+    async def around_run(self, run, prompt, call_next):
+        result = await call_next(prompt)
+        if "secret" not in result.text:
+            return result
+        if self._how is None:
+            raise PermissionError
+        return attrs.evolve(result, **self._how)
+
+
+ANSWER_INSTEAD = {"text": "No.", "stop_reason": StopReason.COMPLETED, "pending_approvals": []}
+
+
+@pytest.mark.parametrize("client", ["ai", "ag-ui"])
+@pytest.mark.parametrize("show", [DEFAULT, EVERYTHING], ids=["default", "everything"])
+@pytest.mark.parametrize("handoff", [False, True])
+@pytest.mark.parametrize(
+    "how", [{"text": "[removed]"}, {"text": "A secret. [AI]"}, {"text": ""}, ANSWER_INSTEAD, None]
+)
+def test_text_that_is_changed_when_a_sub_agent_pauses_changes_on_the_page(
+    site, client, show, handoff, how
+):
+    steps = [["Looking.", call("find", order=2)], ["Found.", call("refund", order=2)], "Refunded."]
+    clerk = Agent(ScriptedModel(steps), name="clerk", tools=[find, refund])
+    asked = call("clerk") if handoff else call("clerk", prompt="Refund")
+    script = [["First.", call("find", order=0)], [reasoning("Hm."), "A secret.", asked], "Done."]
+    options = {"tools": [find, clerk.as_tool(handoff=handoff)], "middleware": [CensorAll(how)]}
+    page = site.page(client, script, show, **options)
+    page.do("send", "Hi")
+
+    said = [f"assistant: {how['text']}"] if how and how["text"] else []
+    assert words(page) == ["user: Hi", "assistant: First.", *said] == words(page.reloaded())
+    order = [line.partition("(")[0] for line in page.lines[3:] if "refund" not in line]
+    calls = ["clerk", "find"] if handoff else ["clerk"]
+    assert order == (calls + said if how is ANSWER_INSTEAD else said + calls)
+    assert all(" done" in line for line in page.lines if line.startswith("find"))
+    if how and how is not ANSWER_INSTEAD:
+        page.do("decide", True)
+        assert page.error is None and words(page) == words(page.reloaded())
+        assert page.lines[-1] == ("assistant: Refunded." if handoff else "assistant: Done.")
 
 
 def test_a_failed_answer_goes_and_a_retry_asks_once(site, client):
