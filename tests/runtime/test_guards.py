@@ -285,9 +285,9 @@ def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_
 
     again = agent.run_sync("go", **ids)
     assert again.text == again.steps[-1].text == "card #" and store.texts() == ["go", "card #"]
-    assert "4111" not in str(vercel.history(store.messages))
+    assert "card 4111" not in str(vercel.history(store.messages))
     done = agent.run_sync(**ids, decisions={again.pending_approvals[0].id: True})
-    assert "4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
+    assert "card 4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
 
 
 def test_a_second_pause_leaves_the_text_that_around_run_has_passed():

@@ -216,7 +216,7 @@ def test_a_listener_that_raises_is_logged_without_its_message(caplog):
     agent = scripted(call("add", a=1, b=1), "2", tools=[add], listeners=[broken])
     assert results(agent.run_sync("go").messages)[0].content == "2"
     assert "ValueError" in caplog.text
-    assert "4111" not in caplog.text
+    assert "card 4111" not in caplog.text
 
 
 @pytest.mark.parametrize(

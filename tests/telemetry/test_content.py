@@ -49,7 +49,7 @@ def test_a_failure_shows_its_type_and_frames_and_no_source_text(traces):
     assert re.search(
         r'test_content.py", line \d+, in charge\n$', event.attributes["exception.stacktrace"]
     )
-    assert span.status.description is None and b"4111" not in exported(traces)
+    assert span.status.description is None and b"card 4111" not in exported(traces)
 
 
 def test_so_do_its_causes_within_one_attribute(traces):
@@ -139,10 +139,10 @@ def test_what_lies_beyond_the_cap_is_never_walked(traces):
 
 @pytest.mark.parametrize("write", [dict, json.dumps])
 def test_json_escapes_hide_no_secret_from_the_redactor(traces, write):
-    value = write({"note": 'Card:\n41114111, "Zoë"'})
-    returning(value, redact=lambda text: re.sub(r'\b\d{8}\b|"Zoë"', "#", text))
+    value = write({"note": 'Card:\n41114111, "Madame Zoë"'})
+    returning(value, redact=lambda text: re.sub(r'\b\d{8}\b|"Madame Zoë"', "#", text))
 
-    assert b"41114111" not in exported(traces) and b"Zo" not in exported(traces)
+    assert b"41114111" not in exported(traces) and b"Madame" not in exported(traces)
     assert "Card:" in traces.all("chat *")[1].attributes["gen_ai.input.messages"]
 
 

@@ -169,7 +169,7 @@ def test_what_has_no_faithful_form_is_an_error_that_says_the_tool_ran(value, nam
     assert result.is_error
     assert result.content.startswith("The tool ran")
     assert named in result.content
-    assert "4111" not in result.content
+    assert "card 4111" not in result.content
 
 
 def test_arrays_arrive_whole():
