@@ -6,7 +6,7 @@ import itertools
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import agent_otel
-from agent_otel import Agent, RunResult, TextDelta, ToolSearch, providers
+from agent_otel import Agent, TextDelta, ToolSearch, providers
 from benchmarks import ways
 from benchmarks.contenders import ENVIRONMENT, Functions
 from benchmarks.measure import Run, Spans, check, sample
@@ -62,8 +62,8 @@ class Case(NamedTuple):
     """Makes what a tool returns from the lines of its result."""
     tools: Callable[[Workload, Functions], list[Any]] | None = None
     """Makes the agent's tools from the workload's functions."""
-    way: Callable[[Agent[Any]], ways.Answer] | None = None
-    """Gets the answer, in place of `Agent.run`."""
+    way: Callable[[Agent[Any], ways.Ask], Run] | None = None
+    """Gets the answer, in place of one plain run."""
 
 
 def isolated(function: Callable[..., T], *arguments: object) -> T:
@@ -166,36 +166,32 @@ class Bench:
         case, workload = self.case, self.case.workload
         build = functools.partial(self._agent, workload, "bench", **self._keywords)
         agent = build if case.rebuild else itertools.repeat(build()).__next__
-        if case.way:
-            answer = case.way(agent())
+        threads = ThreadPoolExecutor(workload.at_once)
 
-            async def run_that_way() -> list[str]:
-                return [await answer()]
+        async def ask_async(**options: Any) -> ways.Reply:
+            if not workload.stream:
+                return [(result := await agent().run(**options)).text], result
+            async with agent().stream(**options) as events:
+                return [e.text async for e in events if isinstance(e, TextDelta)], events.result
 
-            return run_that_way
+        def ask_sync(**options: Any) -> ways.Reply:
+            if not workload.stream:
+                return [(result := agent().run_sync(**options)).text], result
+            with agent().stream_sync(**options) as events:
+                return [e.text for e in events if isinstance(e, TextDelta)], events.result
+
+        def ask(**options: Any) -> Awaitable[ways.Reply]:
+            if case.sync:
+                return asyncio.wrap_future(threads.submit(ask_sync, **options))
+            return ask_async(**options)
+
         fixed, numbers = {"prompt": PROMPT, **case.options()}, itertools.count()
 
-        def options() -> dict[str, Any]:
-            if case.turns:
-                return {**fixed, "conversation_id": str(next(numbers) // case.turns)}
-            return fixed
-
-        def text(result: RunResult[Any]) -> list[str]:
+        async def run() -> list[str]:
+            chat = {"conversation_id": str(next(numbers) // case.turns)} if case.turns else {}
+            pieces, result = await ask(**fixed, **chat)
             check("a known cost", result.cost_usd is not None, case.cost)
             check("typed output", not isinstance(result.output, str), workload.kind == "typed")
-            return [result.text]
+            return pieces
 
-        async def run() -> list[str]:
-            if not workload.stream:
-                return text(await agent().run(**options()))
-            async with agent().stream(**options()) as events:
-                return [event.text async for event in events if isinstance(event, TextDelta)]
-
-        def run_sync() -> list[str]:
-            if not workload.stream:
-                return text(agent().run_sync(**options()))
-            with agent().stream_sync(**options()) as events:
-                return [event.text for event in events if isinstance(event, TextDelta)]
-
-        threads = ThreadPoolExecutor(workload.at_once)
-        return (lambda: asyncio.wrap_future(threads.submit(run_sync))) if case.sync else run
+        return case.way(agent(), ask) if case.way else run

@@ -106,16 +106,39 @@ FEATURES = {
     "failover": Case(failover=True, agent=keywords(failover=Failover(cooldown=0))),
     "agent-per-request": Case(rebuild=True),
     "replace": Case(way=ways.replacing),
-    "approvals": Case(tools=ways.needing_approval, way=ways.approving),
     "celery": Case(way=ways.queued),
-    "mcp": Case(tools=ways.over_mcp),
-    "sigv4": Case(wire="bedrock", signed=True),
+    "celery/durable": Case(way=ways.queued, turns=1),
     "dict-results": Case(result=as_dicts),
     "dataclass-results": Case(result=as_dataclasses),
 }
+# Each of these runs on both SIZES, through each of the four INTERFACES.
+EVERYWHERE = {
+    "plain": Case(),
+    "approvals": Case(tools=ways.needing_approval, way=ways.approving),
+    "stored": Case(turns=1),
+    "stored/approvals": Case(tools=ways.needing_approval, way=ways.approving_stored, turns=1),
+    "mcp": Case(tools=ways.over_mcp),
+    "sigv4": Case(wire="bedrock", signed=True),
+}
+INTERFACES = ("run", "run_sync", "stream", "stream_sync")
 CASES: dict[str, Case | Callable[[str, Path], list[str]]] = {
     **{f"{wire}/{name}": Case(w, wire) for wire in MODELS for name, w in SHAPES.items()},
-    **{f"sync/{name}": Case(w, sync=True) for name, w in SHAPES.items()},
+    **{
+        f"{name}/{interface}/{size}": case._replace(
+            workload=workload._replace(stream="stream" in interface), sync="sync" in interface
+        )
+        for name, case in EVERYWHERE.items()
+        for interface in INTERFACES
+        for size, workload in SIZES.items()
+    },
+    **{
+        f"{protocol}/{size}": Case(
+            workload._replace(stream=True), way=partial(ways.chatting, protocol), turns=1
+        )
+        for protocol in ("vercel", "ag_ui")
+        for size, workload in {**SIZES, "long": LONG_STREAM}.items()
+    },
+    "sync/stream/long": Case(LONG_STREAM, sync=True),
     "sync/32-threads": Case(Workload(at_once=32), sync=True),
     "sync/32-threads/sync-tools": Case(Workload(at_once=32), sync=True, sync_tools=True),
     "sync/32-threads/stream": Case(Workload(at_once=32, stream=True), sync=True),
@@ -126,8 +149,6 @@ CASES: dict[str, Case | Callable[[str, Path], list[str]]] = {
     },
     "metrics/stream": Case(LONG_STREAM, telemetry="metrics"),
     "sigv4/stream": Case(LONG_STREAM, "bedrock", signed=True),
-    "mcp/sync": Case(sync=True, tools=ways.over_mcp),
-    "mcp/stream": Case(STREAM, tools=ways.over_mcp),
     "no-tools": Case(Workload(steps=1, tools=0)),
     "parallel/4": Case(Workload(parallel=4)),
     "parallel/100": Case(Workload(steps=2, parallel=100)),
@@ -165,10 +186,8 @@ CASES: dict[str, Case | Callable[[str, Path], list[str]]] = {
     "history/10": Case(options=partial(history, 10)),
     "history/500": Case(options=partial(history, 500)),
     "history/500/capture": Case(options=partial(history, 500), agent=capture),
-    "stored/1-turn": Case(turns=1),
     "stored/50-turns": Case(turns=50),
-    "stored/1-turn/sync": Case(turns=1, sync=True),
-    "stored/1-turn/stream": Case(STREAM, turns=1),
+    "stored/stream/long": Case(LONG_STREAM, turns=1),
     "image/20kb": Case(options=partial(image, 20_000)),
     "image/4mb": Case(options=partial(image, 4_000_000)),
     "show/15": partial(commands.show, spans=15),
