@@ -38,6 +38,7 @@ KEEP_ALIVE_SECONDS = 10.0
 STALLED_SECONDS = 30.0
 """A server may drop a response without closing it, and its run would hold the conversation."""
 
+_EVENTS_A_FRAME = 500
 _log = logging.getLogger("agent_otel")
 _FOR_THE_USER: dict[type, str] = {
     ApprovalPending: "Approve or deny the waiting calls, then send your message again.",
@@ -106,10 +107,11 @@ class Response:
                     await stream.aclose()
 
     async def _next_frame(self, stream: RunStream[Any]) -> bytes | None:
-        """None once the run has ended."""
+        """The events that are ready, since each write costs the server. None at the run's end."""
+        out, ready = self._writer.out, stream._channel.events
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                while not self._writer.out:
+                while not out or (ready and len(out) < _EVENTS_A_FRAME):
                     event = await anext(stream)
                     self._relay.take(event)
                     if event.invocation_id == self._id and (ending := self._ending_in(event)):

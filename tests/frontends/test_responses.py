@@ -308,3 +308,13 @@ async def test_a_disconnect_in_mid_answer_keeps_what_was_said(frontend):
         pass
     await body.aclose()
     assert [message.text for message in await chat.stored()] == ["Hi", "Half an"]
+
+
+async def test_events_that_come_together_are_written_together(frontend):
+    async def count(run: RunContext) -> None:
+        for number in range(1200):
+            run.progress({"done": number})
+
+    body = Chat(frontend, call("count"), "Done.", tools=[count]).respond()
+    sizes = [size async for frame in body if (size := frame.count(b'{"done":'))]
+    assert sum(sizes) == 1200 and len(sizes) == 3
