@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import pytest
@@ -276,10 +277,30 @@ async def test_a_run_cancelled_while_it_lets_go_ends_with_its_conversation_free(
             return await agent(SQLStore(engine)).run("hi", conversation_id="c")
 
     scope, run = anyio.CancelScope(), asyncio.create_task(serve())
-    await asyncio.wait([run])
+    with mock.patch.object(loop, "call_soon", wraps=loop.call_soon) as call_soon:
+        await asyncio.wait([run])
     assert scope.cancelled_caught if by_scope else run.cancelled()
+    assert call_soon.call_count < 300  # The loop did not spin meanwhile.
     async with SQLStore(url, wait=0).open("c") as held:
         assert held.messages[0] == Message.user("hi")
+
+
+def test_a_run_whose_loop_was_closed_frees_its_conversation(url, fork):
+    async def hold(store, held):
+        async with store.open("c"):
+            held.set()
+            await asyncio.Event().wait()
+
+    def abandon():
+        errors, loop, held, store = [], asyncio.new_event_loop(), asyncio.Event(), SQLStore(url)
+        sys.unraisablehook = errors.append
+        task = loop.create_task(hold(store, held))
+        loop.run_until_complete(held.wait())
+        loop.close()
+        task.get_coro().close()  # As the cycle collector would.
+        assert agent(store).run_sync("hi", conversation_id="c").text == "1" and not errors
+
+    succeed(fork(abandon))
 
 
 def test_connections_that_the_server_dropped_are_replaced(url):
