@@ -50,7 +50,8 @@ class Relay:
         self._decisions = request.decisions
         self._draft: _Draft | None = None
         self._rewords = guarded and not hold
-        self._said: str | None = None  # The text of the run's latest answer, if it may yet change.
+        self._stood = ""  # The text of the last draft that stood.
+        self._said: str | None = None  # The run's own, for as long as it may change.
         self._in_step = False
         self._taken = set(request.screen.call_ids)
         # Calls that the client has, and that have not started:
@@ -85,7 +86,7 @@ class Relay:
             case events.TextRetracted() if self._draft and self._draft.text:
                 left = "".join(self._draft.text).removesuffix(event.text)
                 self._redraw(attrs.evolve(self._draft, text=[left]) if left else _Draft())
-            case events.TextRetracted() if self._said is not None:
+            case events.TextRetracted() if self._said and self._paused & self._running.keys():
                 self._reword(self._said.removesuffix(event.text))
             case events.ToolCallRetracted() if self._draft:
                 if self._draft.calls.pop(event.tool_call_id, None):
@@ -182,11 +183,11 @@ class Relay:
             self._write().arguments(call, "".join(draft.arguments[call]))
 
     def _let_stand(self) -> None:
-        draft, self._draft = self._draft or _Draft(), None
+        if (draft := self._draft) is None:
+            return
+        self._draft, self._stood = None, "".join(draft.text)
         if self._hold:
             self._write_whole(draft)
-        if self._rewords and draft.text and self._said is None:
-            self._said = "".join(draft.text)
         for call in draft.calls.values():
             arguments = as_data("".join(draft.arguments[call]).strip())
             call.arguments = arguments if isinstance(arguments, dict) else {}
@@ -229,8 +230,11 @@ class Relay:
         arguments = event.arguments if visible else {}
         call = self._call(event.tool_call_id or tool_id, event.tool_name, arguments)
         self._running[tool_id] = self._reports_to[tool_id] = call
-        if speaks and (delegate := _delegate(event)) and delegate.handoff:
-            self._handoffs.add(tool_id)
+        if speaks and (delegate := _delegate(event)):
+            if delegate.handoff:
+                self._handoffs.add(tool_id)
+            if self._rewords and self._stood and not self._said and delegate.may_pause:
+                self._said = self._stood
 
     def _finished(self, event: events.ToolInvoked | events.ToolFailed) -> None:
         tool_id = event.tool_invocation_id

@@ -38,7 +38,7 @@ KEEP_ALIVE_SECONDS = 10.0
 STALLED_SECONDS = 30.0
 """A server may drop a response without closing it, and its run would hold the conversation."""
 
-_EVENTS_A_FRAME = 500
+_FRAME_BYTES = 16_384  # Few enough for a slow client to take before it counts as stalled.
 _log = logging.getLogger("agent_otel")
 _FOR_THE_USER: dict[type, str] = {
     ApprovalPending: "Approve or deny the waiting calls, then send your message again.",
@@ -111,7 +111,7 @@ class Response:
         out, ready = self._writer.out, stream._channel.events
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                while not out or (ready and len(out) < _EVENTS_A_FRAME):
+                while not out or (ready and len(out) < _FRAME_BYTES):
                     event = await anext(stream)
                     self._relay.take(event)
                     if event.invocation_id == self._id and (ending := self._ending_in(event)):
@@ -146,7 +146,7 @@ class Response:
         return Ending(metadata, error="The run failed.", error_code="RunFailed")
 
     def _written(self) -> bytes:
-        frames = b"".join([b"data: %b\n\n" % codec.encode(event) for event in self._writer.out])
+        frames = bytes(self._writer.out)
         self._writer.out.clear()
         return frames
 

@@ -157,6 +157,7 @@ class _Writer(Writer):
         self._streaming: set[Call] = set()
         # A client can reset only its last step, so inner steps are written into the one before.
         self._shown: list[Call | tuple[str, list[str]]] = []
+        self._progress: dict[Call, Any] = {}
         self._standing = 0
         """How many of that step's parts came before the latest inner step."""
 
@@ -200,6 +201,7 @@ class _Writer(Writer):
         )
 
     def progress(self, call: Call, data: Any) -> None:
+        self._progress[call] = data
         self.send("tool-output-available", toolCallId=call.id, output=data, preliminary=True)
 
     def outcome(self, call: Call) -> None:
@@ -231,6 +233,8 @@ class _Writer(Writer):
                 self.call(part)
                 if part.state != "running":
                     self.outcome(part)
+                elif part in self._progress:
+                    self.progress(part, self._progress[part])
             else:
                 self._delta(part[0], "".join(part[1]))
                 self._close_part()

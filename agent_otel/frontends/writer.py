@@ -31,10 +31,10 @@ class Writer(abc.ABC):
     last_frame = b""
 
     def __init__(self) -> None:
-        self.out: list[codec.Json] = []
+        self.out = bytearray()
 
     def send(self, kind: str, /, **fields: Any) -> None:
-        self.out.append({"type": kind, **fields})
+        self.out += b"data: %b\n\n" % codec.encode({"type": kind, **fields})
 
     @abc.abstractmethod
     def start(self, metadata: codec.Json) -> None: ...

@@ -167,6 +167,13 @@ class Delegate:
         self.toolbox = toolbox
         self.handoff = handoff
 
+    @property
+    def may_pause(self) -> bool:
+        return any(
+            tool.needs_approval or ((inner := Delegate.of(tool)) and inner.may_pause)
+            for tool in self.toolbox.by_name.values()
+        )
+
     @staticmethod
     def of(tool: Tool | None) -> Delegate | None:
         owner = getattr(tool.handler, "__self__", None) if tool else None

@@ -229,6 +229,15 @@ def test_text_that_is_changed_when_a_sub_agent_pauses_changes_on_the_page(
         assert page.lines[-1] == ("assistant: Refunded." if handoff else "assistant: Done.")
 
 
+def test_a_failover_inside_a_handoff_leaves_the_text_before_it(site, client):
+    models = [ScriptedModel([reply("Let me see.", OVERLOADED)]), ScriptedModel(["Done."])]
+    clerk = Agent(models, name="clerk", tools=[refund], retries=0, failover=RESTART)
+    options = {"tools": [clerk.as_tool(handoff=True)], "middleware": [Censor()]}
+    page = site.page(client, [[reasoning("Hm."), "Let me see.", call("clerk")]], **options)
+    lines = ["reasoning: Hm.", "assistant: Let me see.", "clerk() done", "assistant: Done."]
+    assert page.do("send", "Hi")[1:] == lines == page.reloaded().lines[1:]
+
+
 def test_a_failed_answer_goes_and_a_retry_asks_once(site, client):
     page = site.page(client, [reply("Half an", ProviderError("Secret", status=400)), "Whole."])
     assert page.do("send", "Hi") == ["user: Hi"] and page.error == "The run failed."

@@ -29,6 +29,11 @@ def find(query: str) -> str:
     return "canary-result"
 
 
+class Unchanged(Middleware):
+    async def around_run(self, run, prompt, call_next):
+        return await call_next(prompt)
+
+
 def refuse() -> str:
     raise ToolError("canary-error")
 
@@ -316,5 +321,14 @@ async def test_events_that_come_together_are_written_together(frontend):
             run.progress({"done": number})
 
     body = Chat(frontend, call("count"), "Done.", tools=[count]).respond()
-    sizes = [size async for frame in body if (size := frame.count(b'{"done":'))]
-    assert sum(sizes) == 1200 and len(sizes) == 3
+    frames = [frame async for frame in body]
+    assert b"".join(frames).count(b'{"done":') == 1200
+    assert len(frames) < 100 and max(map(len, frames)) < 17_000
+
+
+async def test_a_handoff_that_cannot_pause_sends_each_result_once():
+    steps = [["Next.", call("find", query="a")]] * 5
+    clerk = Agent(ScriptedModel([*steps, "Done."]), name="clerk", tools=[find], max_steps=6)
+    options = {"tools": [clerk.as_tool(handoff=True)], "middleware": [Unchanged()]}
+    chat = Chat(vercel, ["One moment.", call("clerk")], **options)
+    assert (await chat.sent(show=Show(results=True))).count("canary-result") == 5
