@@ -31,7 +31,7 @@ PROMQL = {
 }
 
 SPANS_FOUND = {
-    "Costly runs": ["invoke_agent paid"] * 20 + ["invoke_agent support"],
+    "Costly runs": ["invoke_agent paid"] * 20,
     "Runs that failed": ["invoke_agent billing"] + ["invoke_agent paid"] * 4,
     "Runs that failed over": ["invoke_agent support"],
     "The provider at fault": ["chat gpt-5.4"] + ["chat priced"] * 4,

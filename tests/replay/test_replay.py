@@ -217,7 +217,9 @@ async def test_a_sub_agent_can_be_replayed_alone(delegated):
 async def test_one_of_several_runs_is_chosen(recorder):
     agent = support(ScriptedModel(["one", "two"]), **recorder.on)
     first, second = await agent.run("go"), await agent.run("go")
-    with pytest.raises(ConfigurationError, match=f"2 runs. Choose .*{first.invocation_id}"):
+    with pytest.raises(
+        ConfigurationError, match=f"2 runs. .*{first.invocation_id}.*{first.trace_id}"
+    ):
         recorder.replay()
     with pytest.raises(ConfigurationError, match="no run 'other'"):
         recorder.replay(run="other")

@@ -66,7 +66,11 @@ def outermost(runs: list[Run], fits: Callable[[Run], bool]) -> Iterator[Run]:
 
 
 def choices(runs: list[Run]) -> str:
-    ids = [f"{r.span.text(names.INVOCATION_ID) or r.trace_id!r} ({r.label!r})" for r in runs]
+    ids = [
+        f"{run.span.text(names.INVOCATION_ID) or run.trace_id!r} "
+        f"({run.label!r} in trace {run.trace_id!r})"
+        for run in runs
+    ]
     return f"Choose one with run=: {', '.join(ids[:10])}{', ...' if ids[10:] else ''}"
 
 
