@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,13 @@ from agent_otel.runtime import breaker
 pytest_plugins = ["pytester"]
 
 _AMBIENT = ("OTEL_", "AWS_", "AZURE_OPENAI_", "OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Walking all that earlier modules left takes most of a second, and trips tests' timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -373,9 +373,9 @@ def repeating(chunk, *first):
     ids=["comment", "ping", "empty chunk", "blank space"],
 )
 async def test_keep_alives_alone_hold_a_request_for_four_timeouts(serve, keep_alive):
-    error = await failure(stream(agent(serve(repeating(keep_alive)).url, timeout=0.1)))
+    error = await failure(stream(agent(serve(repeating(keep_alive)).url, timeout=0.25)))
     assert error.code == "timeout"
-    assert "only keep-alives for 0.4 s" in str(error)
+    assert "only keep-alives for 1 s" in str(error)
 
 
 async def test_output_among_keep_alives_holds_a_request_for_as_long_as_it_takes(serve):
