@@ -6,10 +6,9 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_args
 
 import attrs
-from typing_extensions import TypeVar
 
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import Message, Part, Prompt, Role, legal_name

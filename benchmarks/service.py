@@ -43,7 +43,7 @@ def export() -> None:
 class Table:
     """One read before a run and one write after it, with no lock and nothing saved on the way."""
 
-    async def open(self) -> "Table":
+    async def open(self) -> Table:
         import asyncpg
 
         self._pool = await asyncpg.create_pool(database(), min_size=4, max_size=4)

@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -209,13 +208,12 @@ async def time_runs(bench: Bench, options: argparse.Namespace) -> list[dict[str,
     return [await bench.sample(options.seconds) for _ in range(options.repeats)]
 
 
-async def profile_runs(bench: Bench, profiles: list[cProfile.Profile], seconds: float) -> None:
+async def profile_runs(bench: Bench, seconds: float) -> pstats.Stats:
     await bench.sample(0)
-    for profile in profiles:
-        profile.clear()
-    with profiles[0]:
+    with cProfile.Profile() as profile:
         found = await bench.sample(seconds)
     print(f"{found['runs']} runs. Times are wall time, and waits are left out of the first list.")
+    return pstats.Stats(profile)
 
 
 def time_command(arguments: list[str], folder: str) -> dict[str, float]:
@@ -240,16 +238,7 @@ def measure(name: str, url: str, folder: str, options: argparse.Namespace) -> di
 def profile(name: str, url: str, folder: str, options: argparse.Namespace) -> None:
     case = CASES[name]
     if isinstance(case, Case):
-        profiles = [cProfile.Profile()]
-
-        def follow_thread(*_: object) -> None:
-            profiles.append(own := cProfile.Profile())
-            own.enable()
-
-        if sys.version_info < (3, 12):  # Since then, one profile covers every thread.
-            threading.setprofile(follow_thread)
-        asyncio.run(profile_runs(Bench(case, url, folder), profiles, max(options.seconds, 2)))
-        stats = pstats.Stats(*[each for each in profiles if each.getstats()])
+        stats = asyncio.run(profile_runs(Bench(case, url, folder), max(options.seconds, 2)))
     else:
         time_command(["-m", "cProfile", "-o", "profile", *case(url, Path(folder))], folder)
         stats = pstats.Stats(f"{folder}/profile")

@@ -58,7 +58,7 @@ class Workload(NamedTuple):
         return f"{provider}/{wire}/{json.dumps(self).encode().hex()}"
 
     @classmethod
-    def from_url(cls, part: str) -> "Workload":
+    def from_url(cls, part: str) -> Workload:
         return cls(*json.loads(bytes.fromhex(part)))
 
     def answer(self) -> list[str]:

@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
             return 0
         _print_runs(a, b, difference)
     else:
-        changes = diff.compare_sets(*map(itertools.chain, firsts, rests))
+        changes = diff.compare_sets(*map(itertools.chain, firsts, rests, strict=True))
         if options.json:
             as_json.print_json({"changes": list(map(attrs.asdict, changes))}, sources.gaps)
             return 0
@@ -80,7 +80,7 @@ def _around_the_change(lines: list[str]) -> Iterator[str]:
 
 
 def _shared_start(a: str, b: str) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
+    return sum(itertools.takewhile(bool, map(operator.eq, a, b, strict=False)))
 
 
 def _print_sets(changes: list[diff.Change]) -> None:

@@ -28,7 +28,7 @@ class Event:
             try:
                 # The round trip leaves what any JSON library accepts: no NaN, no lone surrogate.
                 data[name] = codec.decode(codec.encode(_json(name, value)))
-            except (TypeError, ValueError, RecursionError):  # A tool may return anything.
+            except TypeError, ValueError, RecursionError:  # A tool may return anything.
                 data[name] = codec.clean(str(value))
         return data
 

@@ -68,6 +68,6 @@ def longest_side(data: bytes) -> int:
                 sides = tuple(int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
             case _:
                 sides = ()
-    except (IndexError, struct.error):
+    except IndexError, struct.error:
         return 0
     return int(max(sides, default=0))

@@ -131,7 +131,7 @@ def respond(
     *,
     show: Show = DEFAULT_SHOW,
     **options: Unpack[RunOptions],
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     """Stream the agent's run as a response's body. `options` are those of `Agent.stream`."""
     return Response(agent, request, options, _Writer(request), show).frames()
 

@@ -79,7 +79,7 @@ class Response:
         self._show = show
         self._relay = Relay(writer, request, show, hold, guarded=bool(agent._config.guards))
 
-    async def frames(self) -> AsyncGenerator[bytes, None]:
+    async def frames(self) -> AsyncGenerator[bytes]:
         self._writer.start({"invocationId": self._id})
         yield self._written()
         for stream in self._streams:
@@ -91,7 +91,7 @@ class Response:
         self._relay.end(self._ending)
         yield self._written() + self._writer.last_frame
 
-    async def _follow(self, stream: RunStream[Any]) -> AsyncGenerator[bytes, None]:
+    async def _follow(self, stream: RunStream[Any]) -> AsyncGenerator[bytes]:
         async with stream:
             try:
                 while (frame := await self._next_frame(stream)) is not None:

@@ -134,7 +134,7 @@ def respond(
     show: Show = DEFAULT_SHOW,
     hold: bool = False,
     **options: Unpack[RunOptions],
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     """Stream the agent's run as a response's body. `options` are those of `Agent.stream`.
 
     `hold` sends each answer only once it stands, for clients that lack `reset-step`.

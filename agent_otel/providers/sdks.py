@@ -35,7 +35,7 @@ def read_reply(reply: object) -> ModelResponse:
         response = wire.decode(body) if wire else None
     except ProviderError as error:
         return ModelResponse(Message("assistant", ()), error.billed or NO_USAGE, "error")
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except LookupError, TypeError, ValueError, AttributeError:
         response = None
     if response is None:
         raise ConfigurationError(

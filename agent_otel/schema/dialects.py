@@ -311,7 +311,7 @@ def _is_portable(pattern: str) -> bool:
         return False
     try:
         re.compile(pattern)
-    except (re.error, OverflowError, Warning):
+    except re.error, OverflowError, Warning:
         return False
     return True
 

@@ -18,6 +18,7 @@ from msgspec import inspect as mi
 
 from agent_otel.core.codec import Json
 from agent_otel.schema import nodes, validation
+from agent_otel.schema.aliases import unaliased
 from agent_otel.schema.parameters import with_original_names
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
@@ -46,6 +47,8 @@ def _shape(key: Any) -> Shape:
     try:
         hint = _record(dict(key)) if isinstance(key, tuple) else key
         shape = _by_pydantic(hint) if _uses_pydantic(hint) else _by_msgspec(_decodable(hint))
+    except RecursionError:
+        raise TypeError("an alias may refer to itself only through a class") from None
     except (NameError, RuntimeError, ValueError, ImportError) as error:
         raise TypeError(str(error)) from error
     convert = validation.reading_json_text(shape.convert, shape.schema)
@@ -54,15 +57,12 @@ def _shape(key: Any) -> Shape:
 
 def _record(fields: dict[str, Any]) -> Any:
     """A TypedDict, whose keys may be any strings."""
+    make: Any = typing.TypedDict
     if any(map(_uses_pydantic, fields.values())):
-        import typing_extensions  # Before Python 3.12, pydantic takes no other TypedDict.
-
-        make: Any = typing_extensions.TypedDict
         made = make("Fields", fields)
         made.__pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}
         return made
-    fields = {name: _decodable(hint) for name, hint in fields.items()}
-    return typing.TypedDict("Fields", fields)  # type: ignore[operator]
+    return make("Fields", {name: _decodable(hint) for name, hint in fields.items()})
 
 
 def _uses_pydantic(hint: Any) -> bool:
@@ -90,7 +90,7 @@ def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
         seen.add(hint)
         try:
             fields = typing.get_type_hints(hint, include_extras=True)
-        except (NameError, TypeError):
+        except NameError, TypeError:
             fields = {}  # Building the schema reports it.
         inner = [*fields.values(), *(getattr(hint, name, None) for name in fields)]
     elif type(hint).__name__ in ("TypeAliasType", "NewType") and hint not in seen:
@@ -123,11 +123,12 @@ class _Either(type):
 
 def _decodable(hint: Any) -> Any:
     """The same hint in terms that msgspec takes. The fields of classes are left as they are."""
+    hint = unaliased(hint)
     origin, given = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
         return hint
     args = tuple(map(_decodable, given))
-    if origin in (typing.Union, types.UnionType):
+    if origin is typing.Union:
         union = typing.Union[args]  # type: ignore[valid-type]  # noqa: UP007
         with contextlib.suppress(TypeError):
             return msgspec.json.Decoder(union).type

@@ -103,7 +103,7 @@ class _Reader:
             for step in fragment.split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 found = found[int(key) if isinstance(found, list) else key]
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             return None
         return found
 

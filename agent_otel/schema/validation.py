@@ -46,7 +46,7 @@ def schema_checker(name: str, schema: Json) -> Callable[[Json], None]:
     def check(values: Json) -> None:
         try:
             errors = list(itertools.islice(validator().iter_errors(values), MAX_PROBLEMS))
-        except (RecursionError, ImportError):
+        except RecursionError, ImportError:
             raise
         except Exception as error:
             cause = str(error).partition("\n")[0]

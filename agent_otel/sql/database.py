@@ -76,7 +76,7 @@ def _usable_url(database: str | sa.URL | sa.Engine) -> sa.URL:
     try:
         url = database.url if isinstance(database, sa.Engine) else sa.make_url(database)
         usable = url.get_backend_name() in DIALECTS and not url.get_dialect().is_async
-    except (sa.exc.ArgumentError, ValueError):
+    except sa.exc.ArgumentError, ValueError:
         usable = False
     if not usable:
         raise ConfigurationError(

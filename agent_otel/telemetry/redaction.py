@@ -81,7 +81,7 @@ class Scrubber:
             return value
         try:
             plain = codec.to_builtins(value, _BYTES)
-        except (TypeError, ValueError, RecursionError):
+        except TypeError, ValueError, RecursionError:
             plain = str(value)
         return self.value(plain, seen)
 

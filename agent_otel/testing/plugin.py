@@ -82,7 +82,7 @@ def pytest_runtest_setup() -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     """Check here, not only at teardown, so that the test itself is what fails."""
     earlier = item.stash.get(_TRACES, None)
     held_by_fixtures = tuple(earlier.open_spans) if earlier else ()

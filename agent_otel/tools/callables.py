@@ -8,8 +8,11 @@ import inspect
 import re
 import types
 import typing
+from annotationlib import Format, ForwardRef
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Union
+
+from agent_otel.schema.aliases import unaliased
 
 EMPTY: Any = inspect.Parameter.empty
 
@@ -63,10 +66,11 @@ def fixed_keywords(fn: Any) -> set[str]:
 def open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters left to fill. What a partial has fixed is not the model's to change."""
     fixed = fixed_keywords(fn)
-    return [p for p in inspect.signature(fn).parameters.values() if p.name not in fixed]
+    signature = inspect.signature(fn, annotation_format=Format.FORWARDREF)
+    return [p for p in signature.parameters.values() if p.name not in fixed]
 
 
-def resolve(annotation: Any, fn: Any) -> Any:
+def resolve(annotation: Any, fn: Any, form: Format = Format.VALUE) -> Any:
     """Evaluate one annotation, so that another which cannot be resolved does no harm."""
     if type(annotation) is type:
         return annotation
@@ -78,21 +82,24 @@ def resolve(annotation: Any, fn: Any) -> Any:
                 nearby |= {k: v for k, v in vars(owner).items() if isinstance(v, type)}
     holder = types.SimpleNamespace(__annotations__={"hint": annotation})
     module = getattr(stack[-1], "__globals__", {})
-    return typing.get_type_hints(holder, module, nearby, include_extras=True)["hint"]
+    hints = typing.get_type_hints(holder, module, nearby, include_extras=True, format=form)
+    return unaliased(hints["hint"], form)
 
 
 def wants_context(parameter: inspect.Parameter, fn: Any) -> bool:
+    """RunContext, or the type of its deps, may be imported for type checkers only."""
     try:
-        return _is_context(resolve(parameter.annotation, fn))
-    except Exception:
-        # RunContext, or the type of its deps, may be imported for type checkers only.
-        written = str(parameter.annotation).replace("ForwardRef(", "")
-        return bool(_NAMES_CONTEXT.match(written))
+        return _is_context(resolve(parameter.annotation, fn, Format.FORWARDREF))
+    except Exception:  # A string that is no expression.
+        return False
 
 
 def _is_context(hint: Any) -> bool:
+    hint = unaliased(hint, Format.FORWARDREF)
+    if isinstance(hint, ForwardRef):
+        return bool(_NAMES_CONTEXT.match(hint.__forward_arg__))
     origin = typing.get_origin(hint) or hint
-    if origin in (Union, types.UnionType, Annotated):
+    if origin in (Union, Annotated):
         return any(map(_is_context, typing.get_args(hint)))
     return isinstance(origin, type) and issubclass(origin, Injected)
 

@@ -17,6 +17,7 @@ import msgspec
 from agent_otel.core.codec import Json
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.schema import shapes
+from agent_otel.schema.aliases import unaliased
 from agent_otel.tools import callables
 from agent_otel.tools.arguments import Signature
 from agent_otel.tools.callables import EMPTY
@@ -95,7 +96,7 @@ def _in_class_body(fn: Any) -> bool:
     if not owner or owner.endswith("<locals>") or isinstance(fn, (types.MethodType, staticmethod)):
         return False
     running = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    return next(iter(inspect.signature(fn).parameters), None) == "self" and owner in running
+    return owner in running and [p.name for p in callables.open_parameters(fn)[:1]] == ["self"]
 
 
 def _name(fn: Any) -> str:
@@ -169,7 +170,7 @@ def _define(fn: Any, name: str) -> _Definition:
 
 def _annotated_description(hint: Any) -> str | None:
     sides = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
-    notes = [note for side in sides for note in getattr(side, "__metadata__", ())]
+    notes = [note for side in sides for note in getattr(unaliased(side), "__metadata__", ())]
     texts = [n if isinstance(n, str) else getattr(n, "description", None) for n in notes]
     return next(filter(None, texts), None)
 
@@ -222,5 +223,5 @@ def _no_schema(name: str, hints: dict[str, Any], error: TypeError) -> Configurat
 def _default(value: object) -> Json:
     try:
         return {"default": msgspec.json.decode(msgspec.json.encode(value))}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return {}  # It still applies; the model just isn't shown it.

@@ -144,7 +144,7 @@ def _word_pattern() -> re.Pattern[str]:
 def _split(chunk: str) -> tuple[str, ...]:
     found: list[str] = []
     for run, word in _word_pattern().findall(unicodedata.normalize("NFKC", chunk)):
-        found += [*run, *map(str.__add__, run, run[1:])]  # Each character, and each pair.
+        found += [*run, *map("".join, itertools.pairwise(run))]  # Each character and pair.
         # "résumé" is found by "resume".
         bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", word))
         if not bare.isascii():

@@ -132,7 +132,7 @@ def _plain_json(value: Any) -> bytes | None:
                 items = level if len(kinds) == 1 else [v for v in level if type(v) is kind]
                 below += _inside(kind, items)
             level = below
-    except (TypeError, ValueError, KeyError, AttributeError):
+    except TypeError, ValueError, KeyError, AttributeError:
         return None
     return data
 

@@ -161,7 +161,7 @@ def _scores(span: Span) -> list[Score]:
 def _finite(value: Any) -> float | None:
     try:
         number = float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     return number if math.isfinite(number) else None
 

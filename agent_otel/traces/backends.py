@@ -179,7 +179,7 @@ class Backend:
     def _list(self, body: bytes | None, key: str) -> list[Any]:
         try:
             return list(codec.decode(body or b"").get(key) or ())
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise self._unreadable("it is not a list of search results") from None
 
     def _search_tempo(self, query: str, window: _Window, limit: int) -> dict[str, float]:
@@ -189,7 +189,7 @@ class Backend:
                 formats.trace_id(hit["traceID"]): (amount(hit.get("startTimeUnixNano")) or 0) / 1e9
                 for hit in self._list(body, "traces")
             }
-        except (ValueError, TypeError, LookupError):
+        except ValueError, TypeError, LookupError:
             raise self._unreadable("it is not a list of search results") from None
 
     def _search_jaeger(self, service: str, window: _Window, limit: int) -> dict[str, float]:

@@ -376,7 +376,7 @@ def _id(text: str, size: int) -> str:
     if len(text) <= 2 * size and not text.strip(string.hexdigits):
         return text.lower().zfill(2 * size)
     try:
-        raw = base64.urlsafe_b64decode(text + "==")
+        raw = base64.b64decode(text.replace("-", "+").replace("_", "/") + "==")
     except ValueError:
         raw = b""
     if len(raw) != size:

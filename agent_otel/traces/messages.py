@@ -33,7 +33,7 @@ def parsed(value: Any) -> Any:
         return value
     try:
         return codec.decode(value)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 

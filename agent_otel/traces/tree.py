@@ -114,7 +114,7 @@ def amount(value: Any) -> float | None:
         return None
     try:
         number = float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     return number if 0 <= number < 2**63 else None
 

@@ -97,7 +97,7 @@ class Order(pydantic.BaseModel):
 
 
 class Tree(pydantic.BaseModel):
-    branches: list["Tree"] = []
+    branches: list[Tree] = []
 
 
 class Loose(pydantic.BaseModel):

@@ -5,16 +5,15 @@
 
 import contextlib
 import gzip
-import importlib.util
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
-import sysconfig
 import textwrap
 import threading
 import time
@@ -277,10 +276,9 @@ class Rotel:
     def __init__(self, sink):
         self.sink = sink
         self._ports = {protocol: free_port() for protocol in PROTOCOLS}
-        folder = importlib.util.find_spec("rotel").submodule_search_locations[0]
         self._process = subprocess.Popen(
             [
-                Path(folder, "rotel-agent"),
+                "rotel-agent",
                 "start",
                 f"--otlp-grpc-endpoint=127.0.0.1:{self._ports[GRPC]}",
                 f"--otlp-http-endpoint=127.0.0.1:{self._ports[HTTP]}",
@@ -288,7 +286,7 @@ class Rotel:
                 "--otlp-exporter-protocol=http",
                 "--batch-timeout=20ms",
             ],
-            env={"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")},  # It links libpython.
+            env={"PATH": os.environ["PATH"]},
             stdout=subprocess.DEVNULL,
         )
 
@@ -322,8 +320,8 @@ def receiver():
 
 @pytest.fixture
 def rotel():
-    if not importlib.util.find_spec("rotel"):
-        pytest.skip("rotel is not installed; it has no build for some platforms")
+    if not shutil.which("rotel-agent"):
+        pytest.skip("rotel-agent is not on the PATH")
     with contextlib.closing(Receiver()) as sink, contextlib.closing(Rotel(sink)) as made:
         eventually(made.listening)
         yield made

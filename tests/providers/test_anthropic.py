@@ -415,7 +415,7 @@ class City:
 
 @dataclasses.dataclass
 class Tree:
-    children: "list[Tree]"
+    children: list[Tree]
 
 
 async def test_typed_output_moves_refused_limits_into_the_description():

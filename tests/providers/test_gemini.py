@@ -182,8 +182,8 @@ async def test_a_streamed_run_sends_the_follow_up_that_was_recorded():
     (ours,), (theirs,) = (
         body["contents"][1]["parts"] for body in (wire.sent[1], second["request"]["body"])
     )
-    signatures = {base64.urlsafe_b64decode(p["thoughtSignature"]) for p in (ours, theirs)}
-    assert len(signatures) == 1
+    signature = base64.b64decode(ours["thoughtSignature"], validate=True)
+    assert signature == base64.urlsafe_b64decode(theirs["thoughtSignature"])
     answer = {"id": ours["functionCall"]["id"], "name": "get_country"}
     assert wire.sent[1]["contents"][2] == {
         "role": "user",

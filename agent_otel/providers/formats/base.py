@@ -225,7 +225,7 @@ def tool_call(call_id: str | None, name: str, arguments: Any, native: Any = None
             parsed = codec.decode(arguments) if arguments.strip() else None
             if isinstance(parsed, str) and parsed.startswith("{"):  # Encoded twice.
                 parsed = codec.decode(parsed)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             parsed = arguments
     call_id = call_id or new_call_id()
     if parsed is None or isinstance(parsed, dict):

@@ -214,7 +214,7 @@ def _is_search(name: str, tools: Toolset) -> bool:
 def _same_arguments(text: object, call: ToolCall) -> bool:
     try:
         return isinstance(text, str) and codec.decode(text) == call.arguments
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
 
 

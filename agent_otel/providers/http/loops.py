@@ -60,7 +60,7 @@ class Connections:
                 await old.aclose()
         return client
 
-    async def _live(self) -> AsyncGenerator[None, None]:
+    async def _live(self) -> AsyncGenerator[None]:
         loop = self.watch.loop
         try:
             yield

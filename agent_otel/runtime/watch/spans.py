@@ -129,7 +129,7 @@ def count_call(watcher: Watcher, name: str, arguments: Mapping[str, Any]) -> int
     """How many earlier calls of the run had this tool and these arguments."""
     try:
         key = hash((name, _sorted_json(arguments)))
-    except (TypeError, ValueError, RecursionError):  # A hand-written loop may pass anything.
+    except TypeError, ValueError, RecursionError:  # A hand-written loop may pass anything.
         return 0
     earlier = watcher.calls_seen.get(key, 0)
     watcher.calls_seen[key] = earlier + 1

@@ -187,7 +187,7 @@ class Chat(openai.OpenAIExchange):
         for call in calls or ():
             try:  # OpenAI lets this pass, but servers that apply a chat template do not.
                 json.loads(call["function"]["arguments"])
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise Refusal("A call's arguments must be a string of JSON.") from None
         if calls and self.model.startswith("deepseek"):
             require("reasoning_content" in message, "Missing reasoning_content in a tool turn.")

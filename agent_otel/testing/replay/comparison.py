@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import os
+import operator
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -120,7 +120,7 @@ def _contrast(was: _Said, now: _Said) -> str:
             f"\n  recorded: {len(was.text.encode()):,} bytes"
             f"\n  this run: {len(now.text.encode()):,} bytes, ending in {now.text[-60:]!r}"
         )
-    same = len(os.path.commonprefix([kept, now.text]))  # noqa: RUF071
+    same = sum(itertools.takewhile(bool, map(operator.eq, kept, now.text, strict=False)))
     how = f"{was.what} differs"
     if was.what != now.what:
         how = f"{now.what} stands in place of {was.what}"

@@ -118,7 +118,7 @@ def recorded(span: Span, key: str, place: str) -> list[Json]:
         found: list[Json] = messages.content(span, key)
         try:
             read_messages(found)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             raise ValueError(f"{key} was changed after export, at {place}.") from None
         return found
     is_cut, is_there = key in span.strings(names.CONTENT_CUT), key in span.attributes

@@ -102,7 +102,7 @@ class MCPServer:
             port = parts.port or {"http": 80, "https": 443}[parts.scheme]
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise ConfigurationError("An MCP server's URL is like https://host/mcp.") from None
         given = headers if callable(headers) else _checked(headers or {})
         return cls(Http(url, given, parts.hostname, port), prefix, timeout, meter_provider)

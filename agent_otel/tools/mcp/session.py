@@ -135,7 +135,7 @@ class Session:
             await self.client.discover()
         except NotSent:
             raise
-        except (exceptions.MCPError, pydantic.ValidationError, RuntimeError):
+        except exceptions.MCPError, pydantic.ValidationError, RuntimeError:
             try:
                 await self.client.initialize()
             except exceptions.MCPError as error:

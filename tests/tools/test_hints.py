@@ -1,0 +1,127 @@
+"""Hints that Python evaluates late: plain annotations, their quoted forms, and `type` aliases."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Optional
+
+import pytest
+
+from agent_otel import Agent, ConfigurationError, RunContext, tool
+from agent_otel.testing import ScriptedModel, call
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+    import agent_otel
+
+
+@dataclasses.dataclass
+class Cat:
+    lives: int
+
+
+@dataclasses.dataclass
+class Dog:
+    tricks: int
+
+
+type Context = RunContext[Decimal]
+type ContextOf[Deps] = RunContext[Deps]
+type Pet = Cat | Dog
+type Order = Annotated[int, "The order's number."]
+type Swapped[First, Second] = tuple[Second, First]
+type Nested = int | list[Nested]
+
+
+def answer(function, **arguments):
+    function = tool(function, ends_run=True)
+    model = ScriptedModel([call(function.name, **arguments)])
+    return Agent(model, name="shop", tools=[function]).run_sync("Go", deps="deps").output
+
+
+def unknown_deps(run: RunContext[Decimal], n: int) -> Decimal:
+    return [run.deps, n]
+
+
+def unknown_context(run: agent_otel.RunContext[Decimal] | None, n: int):
+    return [run.deps, n]
+
+
+def unknown_option(run: Optional[agent_otel.RunContext], n: int):  # noqa: UP045
+    return [run.deps, n]
+
+
+def quoted(run: "RunContext[dataclasses.Missing]", n: int):  # noqa: UP037
+    return [run.deps, n]
+
+
+def aliased(run: Context, n: int):
+    return [run.deps, n]
+
+
+def generic_alias(run: ContextOf[str] | None, n: int):
+    return [run.deps, n]
+
+
+@pytest.mark.parametrize(
+    "function", [unknown_deps, unknown_context, unknown_option, quoted, aliased, generic_alias]
+)
+def test_the_context_is_known_however_it_is_written(function):
+    assert list(tool(function).parameters["properties"]) == ["n"]
+    assert answer(function, n=1) == ["deps", 1]
+
+
+def test_a_method_may_name_the_class_that_is_being_defined():
+    class Shop:
+        @tool
+        def find(self, run: RunContext[Shop], n: int) -> Shop:
+            return n
+
+    assert answer(Shop().find, n=2) == 2
+
+
+def test_predicates_and_validators_may_name_what_only_a_type_checker_imports():
+    def is_large(n: Decimal, run: RunContext[Decimal]) -> bool:
+        return n > run.deps
+
+    def check(text: str, run: RunContext[Decimal]) -> Decimal:
+        checked.append((text, run.deps))
+
+    checked = []
+    model = ScriptedModel([call("aliased", n=1), "done", call("aliased", n=9)])
+    agent = Agent(model, name="shop", tools=[tool(aliased, needs_approval=is_large)], validate=check)
+
+    assert agent.run_sync("Go", deps=5).output == "done"
+    assert checked == [("done", 5)]
+    assert agent.run_sync("Go", deps=5).stop_reason == "approval"
+
+
+def test_a_parameter_whose_type_is_not_imported_is_named():
+    def pay(amounts: list[Decimal]): ...
+
+    with pytest.raises(ConfigurationError, match=r"'amounts'.*'Decimal' is not defined"):
+        tool(pay)
+
+
+def test_an_alias_means_what_it_stands_for():
+    def groom(pets: list[Pet], order: Order, pair: Swapped[int, str], other: Order | None = None):
+        return pets, order, pair
+
+    described = tool(groom).parameters["properties"]
+    given = answer(groom, pets=[{"tricks": 2}, {"lives": 9}], order="41", pair=["a", "1"])
+
+    assert given == ([Dog(2), Cat(9)], 41, ("a", 1))
+    assert described["order"]["description"] == "The order's number."
+    assert described["other"]["description"] == "The order's number."
+
+
+def test_an_alias_may_be_the_output_type():
+    agent = Agent(ScriptedModel(['{"value": {"lives": 9}}']), name="shop", output_type=Pet)
+
+    assert agent.run_sync("Go").output == Cat(9)
+
+
+def test_an_alias_that_refers_to_itself_is_refused():
+    def flatten(items: Nested): ...
+
+    with pytest.raises(ConfigurationError, match=r"'items'.*refer to itself"):
+        tool(flatten)
