@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import httpx
 from opentelemetry import metrics
@@ -21,8 +21,6 @@ from benchmarks import ways
 from benchmarks.contenders import ENVIRONMENT, Functions
 from benchmarks.measure import Run, Spans, check, sample
 from benchmarks.workload import INSTRUCTIONS, MODEL, PROMPT, Tools, Workload
-
-T = TypeVar("T")
 
 MODELS: dict[str, Callable[..., Any]] = {
     "chat": functools.partial(providers.OpenAICompatible, MODEL, provider="openai"),
@@ -66,7 +64,7 @@ class Case(NamedTuple):
     """Gets the answer, in place of one plain run."""
 
 
-def isolated(function: Callable[..., T], *arguments: object) -> T:
+def isolated[T](function: Callable[..., T], *arguments: object) -> T:
     """Call `function` in a new process: providers are global, and so is what earlier cases left."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _reset_environment) as pool:
         return pool.submit(function, *arguments).result()

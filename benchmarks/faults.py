@@ -5,8 +5,6 @@
 The seed fixes each run's faults and how it is interrupted; the exact moment is up to the clock.
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import collections

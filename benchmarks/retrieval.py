@@ -6,8 +6,6 @@ Each folder in DATA is a set: `tools.jsonl` has lines of {"name", "description",
 and `queries.jsonl` has lines of {"query", "relevant": [names]}.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """A message in the hands of a worker's main process, from its receipt to its acknowledgement."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

@@ -1,7 +1,5 @@
 """What passes between a caller and a worker, as JSON data: decisions, results and refusals."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

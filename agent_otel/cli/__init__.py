@@ -1,7 +1,5 @@
 """The `agent-otel` command: `demo`, `show`, `runs`, `diff`, `serve` and `doctor`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

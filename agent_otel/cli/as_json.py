@@ -1,7 +1,5 @@
 """What `--json` prints. null is unknown."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 

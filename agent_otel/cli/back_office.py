@@ -1,7 +1,5 @@
 """The demo's shop: a few made-up records in memory, and thirty tools that work on them."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from agent_otel.core.errors import ToolError

@@ -1,7 +1,5 @@
 """`agent-otel demo`: a support agent with a tool search, a sub-agent and a failover."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

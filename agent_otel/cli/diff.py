@@ -1,7 +1,5 @@
 """`agent-otel diff`: two runs, or two sets of runs."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import operator

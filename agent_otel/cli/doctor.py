@@ -1,7 +1,5 @@
 """`agent-otel doctor`: show the export settings, send a test span, and say why if that fails."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

@@ -1,13 +1,10 @@
 """`agent-otel runs`: one line a run, or one a group."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 from agent_otel.cli import as_json, summary, terminal
 from agent_otel.cli.sources import Sources
@@ -18,15 +15,13 @@ from agent_otel.traces.findings import findings_of
 from agent_otel.traces.runs import Run
 from agent_otel.traces.totals import Totals
 
-T = TypeVar("T")
-
 _USAGE_HEADINGS = ["Tokens in", "Tokens out", "Cached", "Cost"]
 
 
 def main(options: argparse.Namespace) -> int:
     sources = Sources(options)
 
-    def read(digest: Callable[[Iterable[Run]], T]) -> list[T]:
+    def read[T](digest: Callable[[Iterable[Run]], T]) -> list[T]:
         chosen = functools.partial(_of_chosen, options, digest)
         if options.sources:
             return sources.digest(options.sources, chosen)
@@ -47,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _of_chosen(
+def _of_chosen[T](
     options: argparse.Namespace, digest: Callable[[Iterable[Run]], T], runs: Iterable[Run]
 ) -> T:
     if options.since:

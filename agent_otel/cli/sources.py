@@ -12,7 +12,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from agent_otel.core.errors import ConfigurationError
@@ -25,7 +25,6 @@ from agent_otel.traces.tree import Trace
 if TYPE_CHECKING:
     from agent_otel.traces.backends import Backend
 
-T = TypeVar("T")
 
 HEADERS_VARIABLE = "AGENT_OTEL_QUERY_HEADERS"
 
@@ -73,7 +72,7 @@ class Sources:
         [share] = shares_of([source])
         return stream_runs(share.traces(self.gaps.append))
 
-    def digest(self, sources: Sequence[str], digest: Callable[[Iterator[Run]], T]) -> list[T]:
+    def digest[T](self, sources: Sequence[str], digest: Callable[[Iterator[Run]], T]) -> list[T]:
         """What `digest` makes of the runs. For large files, one result from each process."""
         if not all(map(_can_be_read_twice, sources)):
             return [digest(stream_runs([self.traces(sources)]))]
@@ -131,7 +130,7 @@ def _can_be_read_twice(source: str) -> bool:
     return os.path.isfile(source) or os.path.isdir(source)
 
 
-def _digest_share(digest: Callable[[Iterator[Run]], T], share: Share) -> tuple[T, list[str]]:
+def _digest_share[T](digest: Callable[[Iterator[Run]], T], share: Share) -> tuple[T, list[str]]:
     """The result, and what was left out."""
     gaps: list[str] = []
     return digest(stream_runs(share.traces(gaps.append))), gaps

@@ -1,7 +1,5 @@
 """What the terminal and the page say about a span, and the totals of a file."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 

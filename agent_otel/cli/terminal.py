@@ -1,7 +1,5 @@
 """Waterfalls, tables and findings as plain text."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import sys

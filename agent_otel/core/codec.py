@@ -1,7 +1,5 @@
 """JSON in and out, for values that came from users and models."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What listeners and streams are told, as frozen records."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

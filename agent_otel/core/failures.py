@@ -1,7 +1,5 @@
 """Reads providers' errors, and decides what to do about them."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import email.utils

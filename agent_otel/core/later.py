@@ -1,26 +1,22 @@
 """A list that is made when it is first read. A long history costs nothing until then."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 
-class Later(Generic[_T]):
+class Later[T]:
     """Results, errors and events keep one behind a property, so users see only the list."""
 
     __slots__ = ("_items", "_make")
 
-    def __init__(self, make: Callable[[], list[_T]]) -> None:
-        self._make: Callable[[], list[_T]] | None = make
+    def __init__(self, make: Callable[[], list[T]]) -> None:
+        self._make: Callable[[], list[T]] | None = make
 
     @classmethod
-    def of(cls, items: Iterable[_T] | Later[_T]) -> Later[_T]:
+    def of(cls, items: Iterable[T] | Later[T]) -> Later[T]:
         return items if isinstance(items, Later) else cls(list(items).copy)
 
-    def get(self) -> list[_T]:
+    def get(self) -> list[T]:
         if make := self._make:
             self._items, self._make = make(), None
         return self._items

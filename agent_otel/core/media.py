@@ -1,7 +1,5 @@
 """What a file's bytes say about it. Its label is often wrong, and APIs go by the bytes."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import re

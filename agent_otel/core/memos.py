@@ -1,7 +1,5 @@
 """What a model notes in a reply for its own later requests, such as a container's id."""
 
-from __future__ import annotations
-
 from typing import Any, TypeGuard
 
 from agent_otel.core.codec import Json

@@ -1,7 +1,5 @@
 """What belongs to one process: event loops in threads of their own, and resets after a fork."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
@@ -9,9 +7,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 
 def after_fork(reset: Callable[[], object]) -> Callable[[], object]:
@@ -50,7 +46,7 @@ class BackgroundLoop:
             self.loop.close()
             raise
 
-    def submit(self, coroutine: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
+    def submit[T](self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def stop(self) -> None:

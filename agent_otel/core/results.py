@@ -1,7 +1,5 @@
 """What a model call and a run give back."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
@@ -80,7 +78,7 @@ def _later(messages: Iterable[Message] | Later[Message]) -> Later[Message]:
 
 
 @attrs.frozen(kw_only=True)
-class RunResult(Generic[Output_co]):
+class RunResult(Generic[Output_co]):  # noqa: UP046 - inferred, it would be invariant
     """A finished run. `usage` and `cost_usd` include its sub-agents.
 
     `output` is the text, or an instance of the agent's `output_type`. A typed run that was

@@ -1,7 +1,5 @@
 """The JSON in which users keep histories. Version 2 added `records` to a message."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from typing import Any, get_args

@@ -1,7 +1,5 @@
 """What model calls and runs use up."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The data inside users' objects, such as models, rows and data frames. No library is imported."""
 
-from __future__ import annotations
-
 import dataclasses
 import datetime
 import enum

@@ -1,7 +1,5 @@
 """AG-UI 1.0 over server-sent events, which `HttpAgent` of `@ag-ui/client` reads."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, Literal, Unpack
 

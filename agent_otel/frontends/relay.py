@@ -5,8 +5,6 @@ one, so a retraction clears the draft and writes what is left of it again. Its t
 later: `around_run` is given it if one of its calls is a sub-agent that pauses.
 """
 
-from __future__ import annotations
-
 import collections
 from typing import Any
 

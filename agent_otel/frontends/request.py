@@ -1,11 +1,9 @@
 """What is taken from a client: a new prompt and decisions, within limits."""
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import attrs
 import msgspec
@@ -25,7 +23,6 @@ MAX_FILE_BYTES = 20_000_000
 Body = bytes | str | Mapping[str, Any]
 Id = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 Reason = Annotated[str, msgspec.Meta(max_length=10_000)]
-_Shape = TypeVar("_Shape")
 
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?charset=[\w-]+)?", re.ASCII)
 # What browsers say of a file that they have no type for, and of a CSV file on Windows.
@@ -67,7 +64,7 @@ class ChatRequest:
             raise BadRequest("Nothing is new: end with a user's message, or decide an approval.")
 
 
-def parse(body: Body, shape: type[_Shape]) -> _Shape:
+def parse[Shape](body: Body, shape: type[Shape]) -> Shape:
     if not isinstance(body, bytes | str):
         return convert(body, shape, "request")
     if len(body) > MAX_BODY_BYTES:
@@ -79,7 +76,7 @@ def parse(body: Body, shape: type[_Shape]) -> _Shape:
     return convert(data, shape, "request")
 
 
-def convert(data: Any, shape: type[_Shape], what: str) -> _Shape:
+def convert[Shape](data: Any, shape: type[Shape], what: str) -> Shape:
     try:
         return msgspec.convert(data, shape)
     except ValueError as error:

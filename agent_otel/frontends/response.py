@@ -1,7 +1,5 @@
 """The run behind one HTTP response, as server-sent events."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

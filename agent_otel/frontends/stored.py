@@ -1,7 +1,5 @@
 """A stored conversation, as a client sees it."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """The Vercel AI SDK's UI message stream, which `useChat` reads."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, Literal, Unpack

@@ -1,7 +1,5 @@
 """What a client may see. Arguments, results and error text reach a protocol only through `Show`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """What a protocol must be able to write."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Sequence
 from typing import Any

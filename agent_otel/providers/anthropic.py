@@ -1,7 +1,5 @@
 """Claude, through the Messages API: at Anthropic, on Vertex AI or behind a gateway."""
 
-from __future__ import annotations
-
 import functools
 from typing import Unpack
 from urllib.parse import quote

@@ -1,7 +1,5 @@
 """Fits a history's files to what one API takes. A file that it would refuse becomes text."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """One request to a model: its body, where its deltas go, and the checks on its reply."""
 
-from __future__ import annotations
-
 import contextlib
 
 import attrs

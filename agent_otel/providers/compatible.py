@@ -1,7 +1,5 @@
 """Models behind Chat Completions: OpenAI's, other vendors' and your own servers'."""
 
-from __future__ import annotations
-
 from typing import Unpack
 from urllib.parse import urlsplit
 

@@ -1,7 +1,5 @@
 """Where a model's key comes from: an argument, a function or the environment."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import os

@@ -1,7 +1,5 @@
 """What a model takes, looked up by its name in `facts.toml`."""
 
-from __future__ import annotations
-
 import functools
 import re
 import tomllib

@@ -1,7 +1,5 @@
 """Google's Gemini models."""
 
-from __future__ import annotations
-
 import re
 from typing import Unpack
 from urllib.parse import quote

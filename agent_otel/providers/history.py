@@ -1,7 +1,5 @@
 """Rewrites a history so that one endpoint accepts it, whoever made its turns."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Keeps what one model's refusals have taught."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

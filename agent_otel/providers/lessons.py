@@ -1,7 +1,5 @@
 """What a refusal teaches about a model: the facts to change, so that the request may pass."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """OpenAI's models through the Responses API, at OpenAI and on Azure."""
 
-from __future__ import annotations
-
 import re
 from typing import Unpack
 from urllib.parse import urlsplit

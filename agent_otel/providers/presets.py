@@ -1,7 +1,5 @@
 """The vendors of Chat Completions, as rows of data."""
 
-from __future__ import annotations
-
 import re
 from typing import Literal
 

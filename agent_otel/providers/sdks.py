@@ -3,8 +3,6 @@
 The API is told from the shape of the data, since one provider may serve several.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Tells reasoning from the answer, where a server leaves it in the text as `<think>…</think>`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import attrs

@@ -1,7 +1,5 @@
 """Encodes each message of a run, and each tool list, only once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import filterfalse
 

@@ -1,7 +1,5 @@
 """Puts a history into the order that every API wants, whatever was cut from it or added."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import attrs

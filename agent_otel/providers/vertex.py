@@ -1,7 +1,5 @@
 """Where Google's Vertex AI serves a publisher's models."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import quote
 

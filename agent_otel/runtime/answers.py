@@ -1,7 +1,5 @@
 """Judges an answer that calls no tool: is it empty, does it fit its type, does it pass?"""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Pauses a run for a person's decision, and takes decisions up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

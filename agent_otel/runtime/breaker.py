@@ -1,7 +1,5 @@
 """Remembers outages between runs: one circuit breaker for each endpoint, key and model."""
 
-from __future__ import annotations
-
 import threading
 from time import monotonic
 

@@ -1,7 +1,5 @@
 """What a tree of runs has spent, and what it may."""
 
-from __future__ import annotations
-
 import threading
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """Gives calls ids that results and decisions can be matched by. Some servers reuse or omit them."""
 
-from __future__ import annotations
-
 import weakref
 
 import attrs

@@ -1,7 +1,5 @@
 """Gets one answer from a chain of models: middleware, retries, failover and paused turns."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """An agent's checked arguments, as the runtime reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from typing import Any
 

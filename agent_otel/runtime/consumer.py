@@ -1,9 +1,6 @@
 """Whoever waits for a run: a plain caller, a stream's reader, or the parent of a sub-agent."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 import msgspec
 
@@ -11,8 +8,6 @@ from agent_otel.core.messages import Message, ToolCall
 from agent_otel.runtime.concurrency.channel import Channel, Stopped
 from agent_otel.runtime.deltas import AnswerStream, Outlet
 from agent_otel.schema.output import OutputSchema
-
-_T = TypeVar("_T")
 
 
 class CallerSide(msgspec.Struct, frozen=True):
@@ -56,7 +51,7 @@ class Consumer:
     def is_stopped(self) -> bool:
         return self._stopper is not None and self._stopper.stopped
 
-    def unless_stopped(self, start: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
+    def unless_stopped[T](self, start: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         return self._stopper.unless_stopped(start) if self._stopper else start()
 
     def next_answer(self, output: OutputSchema | None) -> AnswerStream | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from agent_otel.core import events
 from agent_otel.core.errors import ConfigurationError
@@ -28,10 +28,8 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-Deps = TypeVar("Deps", default=Any)
 
-
-class RunContext(Injected, Generic[Deps]):
+class RunContext[Deps = Any](Injected):
     """A run, as seen from one place in it. A tool gets it by annotating a parameter."""
 
     __slots__ = ("_run", "_tool")

@@ -1,7 +1,5 @@
 """Streams a run's answers. What it has sent, less what it has taken back, is always true."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter

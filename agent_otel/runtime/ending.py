@@ -1,7 +1,5 @@
 """How a run ends: the journal and the stream are made to say what the caller really gets."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from typing import Any

@@ -1,7 +1,5 @@
 """How an agent meets provider failures."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 

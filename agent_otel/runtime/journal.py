@@ -1,7 +1,5 @@
 """A run's journal, and the store that keeps it between runs."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 It reads the run's state, does one thing, and adds to the journal.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from typing import Any

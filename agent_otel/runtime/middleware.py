@@ -1,11 +1,9 @@
 """Code that wraps a run or a model call."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
@@ -18,7 +16,6 @@ from agent_otel.runtime.context import RunContext
 from agent_otel.runtime.run import Run
 from agent_otel.schema.output import OutputSchema
 
-_Out = TypeVar("_Out")
 _Converse = Callable[[Prompt | None], Awaitable[RunResult[Any]]]
 
 
@@ -50,9 +47,9 @@ def overridden(middleware: Sequence[Middleware], method: str) -> tuple[Callable[
     return tuple(each for each in methods if getattr(each, "__func__", None) is not plain)
 
 
-async def through(
-    layer: Callable[..., Awaitable[_Out]], returns: type[_Out], inner: object, *arguments: object
-) -> _Out:
+async def through[Out](
+    layer: Callable[..., Awaitable[Out]], returns: type[Out], inner: object, *arguments: object
+) -> Out:
     """Call one layer with `arguments` and the next, and check what it returns."""
     value = await layer(*arguments, inner)
     if not isinstance(value, returns):

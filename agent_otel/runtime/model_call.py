@@ -1,7 +1,5 @@
 """One model's try at a step, as the run accounts for it: budget, cost and its `chat` span."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from typing import Self

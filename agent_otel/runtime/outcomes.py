@@ -1,7 +1,5 @@
 """What is said of calls that did not finish, and the rule that keeps them from acting twice."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from agent_otel.core import codec

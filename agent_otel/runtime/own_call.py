@@ -1,7 +1,5 @@
 """A model call that a hand-written loop makes itself, with a vendor's SDK."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import ClassVar, Protocol
 

@@ -1,7 +1,5 @@
 """What each step may use. The request and the calls that answer it read the same plan."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Mapping

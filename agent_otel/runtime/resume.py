@@ -1,7 +1,5 @@
 """How a run begins on a history that may hold an unfinished one, perhaps under its own id."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Collection, Mapping

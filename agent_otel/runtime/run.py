@@ -1,7 +1,5 @@
 """A run and a tool call as they execute: who they are, and what they inherit."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """`score()`: a verdict on a run, as a span under it."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Everything around the loop: the run's span, its deadline, the store and `around_run`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

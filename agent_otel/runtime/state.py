@@ -5,8 +5,6 @@ message before it, so that a history still counts as the conversation reads. A s
 with records puts them on a `tool` message with no parts.
 """
 
-from __future__ import annotations
-
 import operator
 import zlib
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ It is a durable run on that journal. So a call that paused, failed or died is si
 and the sub-agent goes on from its last record.
 """
 
-from __future__ import annotations
-
 import hashlib
 from typing import Any
 

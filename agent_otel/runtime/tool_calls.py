@@ -1,7 +1,5 @@
 """Runs the unfinished calls of the latest answer. Each start and each result is saved at once."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

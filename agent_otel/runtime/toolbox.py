@@ -1,7 +1,5 @@
 """An agent's tools, and how each model is offered them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal

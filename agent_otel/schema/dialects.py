@@ -5,8 +5,6 @@ what the model writes is checked against the original.
 Results are cached and shared, so don't change them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re

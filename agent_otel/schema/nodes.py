@@ -1,7 +1,5 @@
 """Walking and combining JSON Schemas whose every `$ref` points into the root's `$defs`."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Typed output: the schema that a model is given, and the reading of its answer."""
 
-from __future__ import annotations
-
 import re
 import typing
 from typing import Annotated, Any

@@ -4,20 +4,17 @@ The form is the same for every API. So a call means the same whichever model mad
 maps names back without knowing who asked.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_otel.core import codec
 from agent_otel.core.codec import Json
 from agent_otel.schema import nodes
 
-_T = TypeVar("_T")
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _UNIONS = ("anyOf", "oneOf")
 _DEPENDENCIES = ("dependentRequired", "dependentSchemas")
@@ -40,13 +37,13 @@ def plain_object(schema: Json) -> Json:
     return root
 
 
-def with_original_names(convert: Callable[[Any], _T], schema: Json) -> Callable[[Any], _T]:
+def with_original_names[T](convert: Callable[[Any], T], schema: Json) -> Callable[[Any], T]:
     """`convert`, which then also takes the names that `plain_object` gives to the fields."""
     names = {shown: name for name, shown in _legal_names(flattened(schema)).items()}
     if not names:
         return convert
 
-    def convert_renamed(values: Any) -> _T:
+    def convert_renamed(values: Any) -> T:
         if not isinstance(values, Mapping):
             return convert(values)
         for shown, name in names.items():

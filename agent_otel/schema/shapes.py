@@ -1,7 +1,5 @@
 """From a type hint to its JSON Schema, and from a model's JSON to a value of that type."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -4,8 +4,6 @@ Servers send drafts 3 to 7, OpenAPI, Gemini's declarations, and schemas with pla
 the checking of arguments and the dialects start from this one form.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

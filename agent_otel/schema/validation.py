@@ -1,13 +1,11 @@
 """Checking a model's values against a JSON Schema, and reading them as they were meant."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_otel.core import codec
 from agent_otel.core.codec import Json
@@ -19,8 +17,6 @@ MAX_PROBLEMS = 10
 
 _NOT_FINITE = re.compile(rb'(?i)"(?:\s|\\[tnrf])*[-+]?(?:s?nan\d*|inf|infinity)(?:\s|\\[tnrf])*"')
 """A JSON string that a lax conversion would turn into NaN or an infinity."""
-
-_T = TypeVar("_T")
 
 
 def schema_checker(name: str, schema: Json) -> Callable[[Json], None]:
@@ -72,7 +68,7 @@ def _short(message: str) -> str:
     return message if len(message) <= 400 else f"{message[:100]} ... {message[-300:]}"
 
 
-def reading_json_text(convert: Callable[[Any], _T], schema: Json) -> Callable[[Any], _T]:
+def reading_json_text[T](convert: Callable[[Any], T], schema: Json) -> Callable[[Any], T]:
     """`convert`, which then also takes a list or an object that came as a string of its JSON."""
 
     def unpack(text: str, forms: list[Json], path: str) -> Any:
@@ -81,7 +77,7 @@ def reading_json_text(convert: Callable[[Any], _T], schema: Json) -> Callable[[A
                 return _map_strings(codec.decode(text), forms, schema, path, unpack)
         return text
 
-    def convert_or_unpack(value: Any) -> _T:
+    def convert_or_unpack(value: Any) -> T:
         try:
             return convert(value)
         except ConfigurationError:

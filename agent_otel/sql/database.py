@@ -1,21 +1,17 @@
 """Connections: how to make them, which failures may pass, and what a fork does to them."""
 
-from __future__ import annotations
-
 import contextlib
 import sqlite3
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.process import after_fork, around_fork
 from agent_otel.sql.tables import DIALECTS, Tables
-
-T = TypeVar("T")
 
 _CONNECTIONS = 4
 
@@ -36,7 +32,7 @@ class Database:
         self._has_worked = False
         _databases.add(self)
 
-    def run(self, work: Callable[[Tables], T], watch: Callable[[Any], Any]) -> T:
+    def run[T](self, work: Callable[[Tables], T], watch: Callable[[Any], Any]) -> T:
         """Do `work` on a connection, inside the context manager `watch(driver's connection)`."""
         with self.in_use, self._engine.connect() as connection:
             if not self._is_ours:

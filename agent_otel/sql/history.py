@@ -1,7 +1,5 @@
 """A conversation as it was at one moment, fetched and decoded from its end as far as it is read."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable

@@ -8,8 +8,6 @@ The threads are daemons that end when idle. A `ThreadPoolExecutor` would refuse 
 thread has returned, and would keep the process alive for a silent connection.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import logging
@@ -18,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import sqlalchemy as sa
@@ -26,7 +24,6 @@ import sqlalchemy as sa
 from agent_otel.sql.database import Database
 from agent_otel.sql.tables import Tables
 
-T = TypeVar("T")
 _log = logging.getLogger("agent_otel")
 
 _LINGER = 600.0  # Seconds for which a write goes on after its caller has stopped waiting.
@@ -77,7 +74,7 @@ class Jobs:
         self._supervised = False
         self._last_answer = 0.0
 
-    def submit(
+    def submit[T](
         self, lane: str, work: Callable[[Tables], T], *, lingers: bool = False, urgent: bool = False
     ) -> Future[T]:
         """Work that `lingers` goes on after its future is cancelled or has timed out."""

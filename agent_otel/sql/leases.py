@@ -1,7 +1,5 @@
 """Who holds which conversation: in this process by a queue, and among processes by a lease."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import contextlib

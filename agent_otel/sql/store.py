@@ -1,7 +1,5 @@
 """The store, and the conversation that a run holds."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import contextlib

@@ -1,7 +1,5 @@
 """The tables, and every statement that the store sends. Times come from the database's clock."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple

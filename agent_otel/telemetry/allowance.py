@@ -1,7 +1,5 @@
 """Bounds the content of a whole trace. Past 5 MB a default Tempo drops spans, and tells nobody."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import logging

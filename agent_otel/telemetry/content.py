@@ -4,8 +4,6 @@ A `gen_ai.*` attribute is capped and always valid JSON. Where replay needs more 
 attribute has it in pieces: an array of strings, which Tempo does not cut.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Describes an exception without its message, which is content."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import traceback

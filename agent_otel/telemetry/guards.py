@@ -1,16 +1,11 @@
 """Keeps other people's providers, processors and instrumentors from failing a run."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from agent_otel.telemetry import failure
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 _KEPT_PROVIDERS = 16
 
 _log = logging.getLogger("agent_otel")
@@ -21,11 +16,11 @@ def report(error: Exception) -> None:
     _log.warning("Telemetry raised %s:\n%s", failure.class_name(error), failure.stack(error))
 
 
-def harmless(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
+def harmless[**P, T](function: Callable[P, T]) -> Callable[P, T | None]:
     """Log what the function raises, and return None."""
 
     @functools.wraps(function)
-    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return function(*args, **kwargs)
         except Exception as error:
@@ -35,11 +30,11 @@ def harmless(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
     return guarded
 
 
-def once_for_each_provider(make: Callable[..., _T]) -> Callable[..., _T | None]:
+def once_for_each_provider[T](make: Callable[..., T]) -> Callable[..., T | None]:
     """Cache by the first argument's identity: a provider may be unhashable, or equal another."""
-    made: dict[int, tuple[object, _T | None]] = {}
+    made: dict[int, tuple[object, T | None]] = {}
 
-    def cached(provider: object, *more: object) -> _T | None:
+    def cached(provider: object, *more: object) -> T | None:
         if (known := made.get(id(provider))) is None:
             if len(made) >= _KEPT_PROVIDERS:
                 made.clear()

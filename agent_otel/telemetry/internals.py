@@ -8,7 +8,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.metrics._internal import _ProxyMeterProvider
@@ -16,8 +16,6 @@ from opentelemetry.metrics._internal import _ProxyMeterProvider
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, Tracer
     from opentelemetry.sdk.trace.sampling import Sampler
-
-_Provider = TypeVar("_Provider")
 
 
 def import_sdk() -> None:
@@ -50,7 +48,7 @@ def start_untraced_thread(name: str, work: Callable[[], None]) -> threading.Thre
     return thread
 
 
-def enabled(provider: _Provider) -> _Provider:
+def enabled[Provider](provider: Provider) -> Provider:
     """Turn on one of the SDK's providers that was made under `OTEL_SDK_DISABLED`."""
     provider._disabled = False  # type: ignore[attr-defined]
     return provider

@@ -1,7 +1,5 @@
 """The metric instruments. Their attributes hold no id and no user text."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

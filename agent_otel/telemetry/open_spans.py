@@ -4,8 +4,6 @@ A run that lasts gets short `running` spans, which say what it is in. When the p
 is still open is ended as cut short.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import threading

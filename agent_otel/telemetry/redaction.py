@@ -1,7 +1,5 @@
 """Turns values and messages into JSON data that is safe to export."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The ways in which content is made to fit an attribute. All keep it valid JSON."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 from collections.abc import Callable, Collection

@@ -1,7 +1,5 @@
 """Opens and ends one run's spans. Nothing here raises, whatever the SDK does."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import importlib.metadata

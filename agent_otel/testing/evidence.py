@@ -1,7 +1,5 @@
 """What a run's spans can and cannot prove, for the assertions."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

@@ -5,8 +5,6 @@ while a capture is open, every tracer is tapped. The application's exporters get
 would.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a scripted model or a fake provider is told to answer."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import re

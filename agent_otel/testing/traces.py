@@ -3,8 +3,6 @@
 No assertion passes for lack of data: what the spans cannot show is a failure.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

@@ -1,7 +1,5 @@
 """Span trees as text, and whether one fits a pattern."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import textwrap

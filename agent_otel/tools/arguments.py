@@ -1,7 +1,5 @@
 """Checking a model's arguments: against a function's hints, or against a ready JSON Schema."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """What can be learnt from a callable: its layers, parameters, hints and docstring."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

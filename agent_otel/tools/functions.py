@@ -1,7 +1,5 @@
 """Typed functions as tools."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import traceback

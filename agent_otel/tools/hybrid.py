@@ -1,7 +1,5 @@
 """Ranking by meaning as well as by words, with a small embedding model (the `hybrid` extra)."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

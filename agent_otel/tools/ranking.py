@@ -1,9 +1,8 @@
 """Ranking tools for a query: the protocol, and the default, which needs no model."""
 
-from __future__ import annotations
-
 import functools
 import heapq
+import itertools
 import math
 import re
 import threading

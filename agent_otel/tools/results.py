@@ -1,7 +1,5 @@
 """Turns what a tool returned into what a model is sent: the data, once and whole."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import datetime

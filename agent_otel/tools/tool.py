@@ -1,7 +1,5 @@
 """A tool: a name, a schema and something to call."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

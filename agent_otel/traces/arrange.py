@@ -5,8 +5,6 @@ of them: `running` spans, which list those that were open, and the run's id on e
 Spans that were ended only because their process was stopping count as unfinished too.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Finds the runs in anyone's traces, and joins the attempts of a durable run."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

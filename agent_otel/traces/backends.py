@@ -1,7 +1,5 @@
 """Fetches traces from the query API of Tempo or Jaeger. It finds out which from the answers."""
 
-from __future__ import annotations
-
 import functools
 import ssl
 import statistics

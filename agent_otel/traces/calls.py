@@ -1,12 +1,10 @@
 """Model calls and tool calls. Each counts once, however many libraries reported it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import msgspec
@@ -18,8 +16,6 @@ from agent_otel.telemetry.cost import cost_of
 from agent_otel.traces import conventions, messages
 from agent_otel.traces.conventions import first, is_ours
 from agent_otel.traces.tree import Span, amount, strings
-
-T = TypeVar("T")
 
 BY_START = operator.attrgetter("span.start")
 
@@ -103,7 +99,7 @@ class ModelCall(msgspec.Struct, frozen=True, eq=False, dict=True):
         share = unanswered / whole if whole and unanswered else given / (given + written)
         return self.cost_usd * share * tokens / given
 
-    def _read(self, reader: Callable[[Span], T | None]) -> T | None:
+    def _read[T](self, reader: Callable[[Span], T | None]) -> T | None:
         return next(filter(None, map(reader, self.spans)), None)
 
 

@@ -4,8 +4,6 @@ The families are OpenTelemetry's GenAI conventions (today's names, then older on
 and OpenLLMetry. In each list the first name that a span has is the one that counts.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """How two runs differ, and how two sets of runs differ by more than chance."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import math

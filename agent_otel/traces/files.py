@@ -1,7 +1,5 @@
 """Reads traces from files and folders, in any of `formats`."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import json

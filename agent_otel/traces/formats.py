@@ -11,8 +11,6 @@ Most are OTLP inside some wrapper:
     {"name": ..., "context": {...}}   The SDK's console exporter, one span after another
 """
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Counts, times and sums for many runs, by agent, model, tool or any attribute."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable

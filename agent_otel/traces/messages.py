@@ -10,8 +10,6 @@ A message is `{"role": str, "parts": [part, ...]}`, and a part is one of:
 Each function gives None when nothing was captured, or when a backend cut it beyond reading.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

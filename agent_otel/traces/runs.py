@@ -1,7 +1,5 @@
 """A run, and what can be read from its spans. `assemble` makes them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from typing import Any, Literal

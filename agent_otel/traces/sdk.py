@@ -1,7 +1,5 @@
 """Our spans from the OpenTelemetry SDK's own objects, and back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

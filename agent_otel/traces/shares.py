@@ -4,8 +4,6 @@ A trace's spans may lie anywhere. So a quick first pass, which reads only ids, n
 of the files that mentions each trace. The second holds a trace's spans only until that piece.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Counts a run's steps, for frameworks that have no span for them as for ours."""
 
-from __future__ import annotations
-
 import bisect
 
 from agent_otel.traces import conventions

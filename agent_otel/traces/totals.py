@@ -1,7 +1,5 @@
 """What model calls add up to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import msgspec

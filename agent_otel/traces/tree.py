@@ -1,7 +1,5 @@
 """Spans and traces, wherever they came from. Ids are hex, and times are nanoseconds since 1970."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Figures as people read them. `?` is unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple

@@ -23,7 +23,7 @@ _LISTS = (list, collections.abc.Iterable, collections.abc.Sequence)
 
 @functools.cache
 def _fields(kind):
-    return typing_extensions.get_type_hints(kind, include_extras=True)
+    return typing.get_type_hints(kind, include_extras=True)
 
 
 def departures(value, kind, path="body"):

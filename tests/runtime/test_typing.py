@@ -8,7 +8,7 @@ PROGRAM = """
 import dataclasses, enum
 from typing import TypedDict, assert_type
 import attrs, pydantic
-from agent_otel import Agent
+from agent_otel import Agent, RunResult, RunStream
 
 @dataclasses.dataclass
 class Data: n: int
@@ -25,6 +25,9 @@ async def interfaces(agent: Agent[Data]) -> None:
     with agent.stream_sync("go") as sync_events:
         assert_type(sync_events.result.output, Data)
     agent.run_sync("go", histroy=[])  # type: ignore[call-arg]
+
+def widened(a: Agent[Data]) -> tuple[Agent[object], RunResult[object], RunStream[object]]:
+    return a, a.run_sync("go"), a.stream("go")
 
 plain = Agent("m", name="a").run_sync("go").output
 assert_type(plain, str)

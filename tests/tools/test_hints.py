@@ -88,7 +88,9 @@ def test_predicates_and_validators_may_name_what_only_a_type_checker_imports():
 
     checked = []
     model = ScriptedModel([call("aliased", n=1), "done", call("aliased", n=9)])
-    agent = Agent(model, name="shop", tools=[tool(aliased, needs_approval=is_large)], validate=check)
+    agent = Agent(
+        model, name="shop", tools=[tool(aliased, needs_approval=is_large)], validate=check
+    )
 
     assert agent.run_sync("Go", deps=5).output == "done"
     assert checked == [("done", 5)]

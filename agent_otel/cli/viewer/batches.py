@@ -1,7 +1,5 @@
 """Turns OTLP export requests into OTLP JSON, the one form in which spans are kept and saved."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import json

@@ -1,7 +1,5 @@
 """Captured content as titled blocks of text, each of which says if it is not whole."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 

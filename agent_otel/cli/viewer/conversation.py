@@ -1,7 +1,5 @@
 """A run as the conversation that it was, with each result beside its call."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Sorts traces into what the page opens at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import attrs

@@ -1,7 +1,5 @@
 """Keeps other sites away from the prompts, when they are open in the same browser."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from aiohttp import web

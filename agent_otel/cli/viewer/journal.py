@@ -1,7 +1,5 @@
 """The file of `--save`: OTLP JSON Lines, one line for each batch that was acknowledged."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

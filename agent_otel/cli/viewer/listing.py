@@ -1,7 +1,5 @@
 """The lines of the list of runs, and the text that its filter looks through."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 

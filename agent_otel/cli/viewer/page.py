@@ -1,7 +1,5 @@
 """Puts the page together as one HTML document that loads nothing else."""
 
-from __future__ import annotations
-
 import base64
 import itertools
 import secrets

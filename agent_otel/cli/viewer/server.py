@@ -1,7 +1,5 @@
 """`agent-otel serve`: receives OTLP over HTTP, and serves the page and its data."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno

@@ -4,8 +4,6 @@ Spans stay as OTLP JSON, which is a fraction of the size of their objects, and a
 a run is opened. Taking a batch only files it: `read_next` brings the list up to date.
 """
 
-from __future__ import annotations
-
 import itertools
 import secrets
 import sys

@@ -1,7 +1,5 @@
 """All that the page shows of one group of traces."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 from agent_otel.cli import summary

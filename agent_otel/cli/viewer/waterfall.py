@@ -1,7 +1,5 @@
 """Each span as a row of the waterfall, with what the page shows when it is selected."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 

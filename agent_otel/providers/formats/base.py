@@ -1,7 +1,5 @@
 """What a wire format supplies, and the pieces that all formats share."""
 
-from __future__ import annotations
-
 import abc
 import base64
 import functools

@@ -5,8 +5,6 @@ So a mark at the end serves the run's next step, and those after the instruction
 serve the next run.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Chat Completions, as OpenAI and the many servers that follow it speak it."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any

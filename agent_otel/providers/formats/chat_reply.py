@@ -1,7 +1,5 @@
 """Reads a Chat Completions reply. A plain reply is read as a stream of one chunk."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

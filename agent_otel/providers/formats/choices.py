@@ -1,7 +1,5 @@
 """Fits a request's settings to what one model takes."""
 
-from __future__ import annotations
-
 import typing
 
 import attrs

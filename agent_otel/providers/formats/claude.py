@@ -1,7 +1,5 @@
 """Claude's thinking settings, which Messages and Converse both carry."""
 
-from __future__ import annotations
-
 import attrs
 
 from agent_otel.core.codec import Json

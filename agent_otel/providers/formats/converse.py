@@ -1,7 +1,5 @@
 """Amazon Bedrock's Converse API."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any

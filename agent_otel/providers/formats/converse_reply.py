@@ -1,7 +1,5 @@
 """Reads a reply of Bedrock's Converse API, plain or streamed."""
 
-from __future__ import annotations
-
 import base64
 import collections
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 botocore has a parser too, but a model with a bearer key must be able to stream without it.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 import zlib

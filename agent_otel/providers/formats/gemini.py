@@ -1,7 +1,5 @@
 """Google's Gemini API: `generateContent`."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

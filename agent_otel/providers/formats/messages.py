@@ -1,7 +1,5 @@
 """Anthropic's Messages format."""
 
-from __future__ import annotations
-
 import datetime
 import functools
 from collections.abc import Callable, Mapping

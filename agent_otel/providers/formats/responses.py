@@ -1,7 +1,5 @@
 """OpenAI's Responses format, at OpenAI and on Azure."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, cast

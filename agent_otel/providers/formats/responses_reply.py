@@ -1,7 +1,5 @@
 """Reads a reply of OpenAI's Responses API, plain or streamed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Server-sent events, from bytes that may be split anywhere."""
 
-from __future__ import annotations
-
 import re
 
 # From the value of an event's first data line to the event's end.

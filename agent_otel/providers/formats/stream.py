@@ -1,7 +1,5 @@
 """What the formats share in reading a streamed reply."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import functools

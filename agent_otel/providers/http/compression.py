@@ -1,7 +1,5 @@
 """Unpacks a compressed body a piece at a time. httpx would unpack each chunk whole, to any size."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 

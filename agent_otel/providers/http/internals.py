@@ -4,8 +4,6 @@ A pool can outlive its loop: the loop was closed by hand, or belongs to the pare
 process. Neither library can let go of a connection without running that loop.
 """
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

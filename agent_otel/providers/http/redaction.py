@@ -1,7 +1,5 @@
 """Keeps credentials out of errors, since providers and gateways echo what they were sent."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from urllib.parse import unquote

@@ -1,7 +1,5 @@
 """The one place that sends a request, and that turns whatever goes wrong into a ProviderError."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import importlib

@@ -1,7 +1,5 @@
 """Ends a request whose server has stopped making progress."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import math

@@ -1,7 +1,5 @@
 """What the default pool does to a connection's socket, below any TLS."""
 
-from __future__ import annotations
-
 import asyncio
 import select
 import socket

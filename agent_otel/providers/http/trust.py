@@ -1,7 +1,5 @@
 """The certificates that the default pool trusts: those the environment names, else the system's."""
 
-from __future__ import annotations
-
 import functools
 import os
 import ssl

@@ -1,7 +1,5 @@
 """Where a request goes: its URL, and the proxy that the environment names for it."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

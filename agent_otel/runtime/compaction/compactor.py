@@ -1,7 +1,5 @@
 """Decides when a run's view is compacted and how far, and asks for the summary."""
 
-from __future__ import annotations
-
 import functools
 
 import msgspec

@@ -1,7 +1,5 @@
 """Shares the room of a compacted view among its parts. Sizes are in bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import attrs

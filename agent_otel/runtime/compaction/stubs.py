@@ -1,7 +1,5 @@
 """The first way to shrink a view: results and attachments give way to stubs. Sizes are in bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

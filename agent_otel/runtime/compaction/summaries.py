@@ -1,7 +1,5 @@
 """The second way to shrink a view: old turns give way to a summary and a list of their calls."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Iterator, Sequence
 

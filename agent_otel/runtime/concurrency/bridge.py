@@ -4,21 +4,18 @@ Each caller borrows a thread with an event loop of its own, so one blocked loop 
 caller. The loops are kept, and with them their open connections.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import concurrent.futures
 import contextlib
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.process import BackgroundLoop, after_fork
 from agent_otel.runtime.concurrency import threads
 
-_T = TypeVar("_T")
 _MAX_IDLE = 64
 
 
@@ -26,13 +23,13 @@ _idle: list[BackgroundLoop] = []
 _inherited: list[BackgroundLoop] = []
 
 
-class Job(Generic[_T]):
+class Job[T]:
     """A coroutine that runs as a task of `loop`, with the context of the job's creator."""
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        start: Callable[[], Coroutine[Any, Any, _T]],
+        start: Callable[[], Coroutine[Any, Any, T]],
         on_done: Callable[[], None],
     ) -> None:
         self.done: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -54,7 +51,7 @@ class Job(Generic[_T]):
         self.done.add_done_callback(waiter.wake)
         waiter.wait()
 
-    def result(self) -> _T:
+    def result(self) -> T:
         if self._error is not None:
             raise self._error
         return self._value
@@ -63,12 +60,12 @@ class Job(Generic[_T]):
         here = threads.running_loop() is self._loop
         (self._loop.call_soon if here else self._loop.call_soon_threadsafe)(callback, argument)
 
-    def _begin(self, start: Callable[[], Coroutine[Any, Any, _T]]) -> None:
+    def _begin(self, start: Callable[[], Coroutine[Any, Any, T]]) -> None:
         self._task = self._loop.create_task(self._main(start))
         _running.add(self._task)  # A loop holds its tasks only weakly.
         self._task.add_done_callback(self._end)
 
-    async def _main(self, start: Callable[[], Coroutine[Any, Any, _T]]) -> None:
+    async def _main(self, start: Callable[[], Coroutine[Any, Any, T]]) -> None:
         try:
             self._value = await start()
             self._error = None
@@ -84,9 +81,9 @@ class Job(Generic[_T]):
 _running: set[asyncio.Task[None]] = set()
 
 
-def submit(
-    start: Callable[[], Coroutine[Any, Any, _T]], on_done: Callable[[], None] = lambda: None
-) -> Job[_T]:
+def submit[T](
+    start: Callable[[], Coroutine[Any, Any, T]], on_done: Callable[[], None] = lambda: None
+) -> Job[T]:
     """Start a coroutine on a loop that this thread does not block."""
     if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched("threading"):
         raise ConfigurationError(
@@ -119,7 +116,7 @@ def submit(
     return Job(host.loop, start, give_back)
 
 
-def run_sync(start: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+def run_sync[T](start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     job = submit(start)
     try:
         job.wait()

@@ -1,18 +1,14 @@
 """The queue between a streamed run and its consumer, which may be in different threads."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from agent_otel.core.events import Event
 from agent_otel.core.results import RunResult
 from agent_otel.runtime.concurrency.threads import resolve, running_loop
-
-_T = TypeVar("_T")
 
 
 class Stopped(BaseException):
@@ -91,7 +87,7 @@ class Channel:
             if wake:
                 wake()
 
-    async def unless_stopped(self, start: Callable[[], Awaitable[_T]]) -> _T:
+    async def unless_stopped[T](self, start: Callable[[], Awaitable[T]]) -> T:
         """Await `start()`, but cancel it and raise `Stopped` as soon as the consumer says so."""
         stopped, wake = signal()
         scope = asyncio.timeout(None)

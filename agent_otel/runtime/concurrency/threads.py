@@ -5,8 +5,6 @@ turn. A tool's thread that only waits for a sub-agent then does that sub-agent's
 all threads could end up waiting for work that none is free to do.
 """
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
@@ -17,11 +15,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from agent_otel.core.process import after_fork
 
-_T = TypeVar("_T")
 _IDLE_SECONDS = 60
 _SHORTAGE_SECONDS = 1.0  # After a thread could not start, none is tried for this long.
 
@@ -35,10 +32,10 @@ _lenders: contextvars.ContextVar[list[Inbox] | None] = contextvars.ContextVar(
 )
 
 
-class Work(Generic[_T]):
+class Work[T]:
     """One call in a thread, with a copy of the caller's context variables."""
 
-    def __init__(self, function: Callable[[], _T]) -> None:
+    def __init__(self, function: Callable[[], T]) -> None:
         self.loop = asyncio.get_running_loop()
         self.left = False
         """The caller was cancelled and no longer waits."""
@@ -52,7 +49,7 @@ class Work(Generic[_T]):
         self._done: asyncio.Future[None] = self.loop.create_future()
         self._error: BaseException | None = None
 
-    async def run(self) -> _T:
+    async def run(self) -> T:
         await self.start()
         return await self.result()
 
@@ -63,7 +60,7 @@ class Work(Generic[_T]):
             pause = min(2 * pause, 0.2)
         inbox.put(self)
 
-    async def result(self) -> _T:
+    async def result(self) -> T:
         try:
             await self._done
         except asyncio.CancelledError:

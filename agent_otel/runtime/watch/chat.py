@@ -1,7 +1,5 @@
 """The `chat` span, its children and the step events around it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Delivers events to listeners."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import threading

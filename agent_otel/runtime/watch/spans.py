@@ -1,7 +1,5 @@
 """The `step`, `execute_tool`, `tool_search` and `compact` spans, each with its events."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self

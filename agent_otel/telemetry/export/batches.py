@@ -1,11 +1,9 @@
 """OTLP requests as bytes: made from the SDK's records, and made smaller for a receiver."""
 
-from __future__ import annotations
-
 import base64
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 from google.protobuf.json_format import MessageToDict
@@ -20,7 +18,6 @@ MAX_BYTES = 2 * 1024 * 1024
 """Half of what a gRPC server accepts by default."""
 _SLIM_VALUE_BYTES = 256
 _IDS = {"traceId", "spanId", "parentSpanId"}
-_T = TypeVar("_T")
 
 
 @attrs.frozen
@@ -73,8 +70,8 @@ class Batch:
         return [scope.metrics for by in request.resource_metrics for scope in by.scope_metrics]
 
 
-def encoded(
-    signal: Signal, items: Sequence[_T], encode: Callable[[Sequence[_T]], Any]
+def encoded[T](
+    signal: Signal, items: Sequence[T], encode: Callable[[Sequence[T]], Any]
 ) -> Iterator[Batch]:
     """The items in batches of at most `MAX_BYTES`, less any one that OTLP cannot carry."""
     try:

@@ -1,7 +1,5 @@
 """Gathers ended spans and current metrics at intervals, and puts them into an outbox."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -10,8 +10,6 @@ Our handler stands in for the default action, and for nothing more. While the ap
 handler of its own, or ignores the signal, we do nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

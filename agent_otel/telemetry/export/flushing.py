@@ -1,7 +1,5 @@
 """Flushes our collectors and the global providers together, within one timeout."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

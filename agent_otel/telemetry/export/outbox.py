@@ -1,7 +1,5 @@
 """Keeps batches until their receiver has taken them, and counts what is lost."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math

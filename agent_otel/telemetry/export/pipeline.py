@@ -1,7 +1,5 @@
 """Builds the providers that the application has not set, and empties them as the process ends."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Reads the `OTEL_*` variables. A bad value is noted and passed over, as the specification asks."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

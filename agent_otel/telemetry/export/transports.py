@@ -1,7 +1,5 @@
 """Sends one batch, once, over HTTP or gRPC or to a file, and says what came of it."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import gzip

@@ -1,7 +1,5 @@
 """A fake of Anthropic's Messages API, at Anthropic and on Vertex."""
 
-from __future__ import annotations
-
 import itertools
 import urllib.parse
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A fake of Bedrock's Converse API."""
 
-from __future__ import annotations
-
 import json
 import struct
 import urllib.parse

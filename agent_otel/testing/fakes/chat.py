@@ -1,7 +1,5 @@
 """A fake of Chat Completions. A model's name picks its vendor's ways, such as Mistral's ids."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import time

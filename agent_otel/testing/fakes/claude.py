@@ -1,7 +1,5 @@
 """What Claude refuses wherever it is served. Requests come here in the Messages API's terms."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """A fake of the Gemini API."""
 
-from __future__ import annotations
-
 import base64
 import itertools
 import re

@@ -5,8 +5,6 @@ pydantic-ai 2.85, which note what its authors saw on the live APIs. They are kep
 providers' own table on purpose, so that each checks the other.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any, Literal

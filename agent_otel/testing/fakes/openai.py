@@ -1,7 +1,5 @@
 """What OpenAI's two APIs, Responses and Chat Completions, have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A request as the model reads it: how many tokens it has, and how many of them were cached."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import threading

@@ -1,7 +1,5 @@
 """A fake of OpenAI's Responses API."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """What OpenAI and Claude refuse in a JSON Schema, in their words."""
 
-from __future__ import annotations
-
 import graphlib
 import re
 from collections.abc import Iterator, Sequence

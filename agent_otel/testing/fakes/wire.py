@@ -1,7 +1,5 @@
 """What the fake formats share. One `Exchange` is one request and its answer."""
 
-from __future__ import annotations
-
 import abc
 import base64
 import hashlib

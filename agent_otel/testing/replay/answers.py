@@ -1,7 +1,5 @@
 """The answers of any framework's recorded runs, as a script for a `FakeProvider`."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Finds where a run departs from its recording, and says how."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterator, Sequence

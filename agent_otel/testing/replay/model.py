@@ -1,7 +1,5 @@
 """Plays back the model's side of a recorded run. The tools really run."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

@@ -1,7 +1,5 @@
 """Chooses a run of a file, and reads its model calls. A `ValueError` says why it cannot."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Iterator

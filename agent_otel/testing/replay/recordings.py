@@ -1,7 +1,5 @@
 """Lays the model calls of one of our runs out as turns for `Replay`."""
 
-from __future__ import annotations
-
 import os
 
 import attrs

@@ -3,8 +3,6 @@
 The SDK's session belongs to the loop that opened it, while tools are called from any loop.
 """
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextvars

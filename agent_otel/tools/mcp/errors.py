@@ -1,7 +1,5 @@
 """What can go wrong with an MCP server."""
 
-from __future__ import annotations
-
 from agent_otel.core.errors import AgentError, ToolError
 
 

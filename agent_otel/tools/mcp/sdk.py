@@ -5,8 +5,6 @@
 - It and its HTTP client log messages, headers and URLs, and have no setting against that.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable, Mapping

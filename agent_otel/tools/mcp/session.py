@@ -1,7 +1,5 @@
 """One session with an MCP server: its transport, its handshake, and the telemetry of requests."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

@@ -1,7 +1,5 @@
 """Where an MCP server is. What may hold a key is left out of `repr`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A false alarm is worse than a miss, so each check asks for evidence and for a lo
 None needs captured content, though content may add a cause.
 """
 
-from __future__ import annotations
-
 from agent_otel.traces.findings import cache, endings, tools, waits
 from agent_otel.traces.findings.finding import Finding
 from agent_otel.traces.runs import Run

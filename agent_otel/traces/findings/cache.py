@@ -1,7 +1,5 @@
 """Prompts that were paid for in full although a cache could have held them."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

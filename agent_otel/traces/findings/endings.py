@@ -1,7 +1,5 @@
 """Runs that were stopped by their step limit, or that never ended."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

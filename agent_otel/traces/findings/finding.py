@@ -1,7 +1,5 @@
 """A finding, and the reckoning that several checks share."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 

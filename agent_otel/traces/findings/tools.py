@@ -1,7 +1,5 @@
 """Tool calls that wasted steps or tokens."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Time that went on failed requests and on waiting to try again."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 
