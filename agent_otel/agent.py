@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_args
 
 import attrs
 
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from agent_otel.runtime.journal import ConversationStore
     from agent_otel.telemetry.redaction import Redact
 
+Output = TypeVar("Output", default=str, covariant=True)
 
 _ROLES, _PARTS = get_args(Role), frozenset(get_args(Part))
 _KINDS: dict[str, tuple[Any, str]] = {
@@ -60,7 +61,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 @attrs.frozen(init=False, repr=False, eq=False)
-class Agent[Output = str]:
+class Agent(Generic[Output]):
     """Immutable: one instance serves any number of tasks, threads and event loops.
 
     `model` is `"provider:model"`, a model object, or a list of them to fail over along.

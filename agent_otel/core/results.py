@@ -78,7 +78,7 @@ def _later(messages: Iterable[Message] | Later[Message]) -> Later[Message]:
 
 
 @attrs.frozen(kw_only=True)
-class RunResult(Generic[Output_co]):  # noqa: UP046 - inferred, it would be invariant
+class RunResult(Generic[Output_co]):
     """A finished run. `usage` and `cost_usd` include its sub-agents.
 
     `output` is the text, or an instance of the agent's `output_type`. A typed run that was

@@ -6,11 +6,11 @@ The run is a task of its own, so its spans are never current in the consumer's c
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from agent_otel.core.errors import AgentError
 from agent_otel.core.events import Event
-from agent_otel.core.results import RunResult
+from agent_otel.core.results import Output_co, RunResult
 from agent_otel.runtime.concurrency import bridge
 from agent_otel.runtime.concurrency.channel import Channel, signal
 from agent_otel.runtime.concurrency.threads import Waiter
@@ -19,17 +19,17 @@ from agent_otel.runtime.concurrency.threads import Waiter
 _INTERRUPTS = (asyncio.CancelledError, KeyboardInterrupt)
 
 
-class _Stream[Output]:
+class _Stream(Generic[Output_co]):
     def __init__(
-        self, run: Callable[[Channel], Coroutine[Any, Any, RunResult[Output]]], sub_agents: bool
+        self, run: Callable[[Channel], Coroutine[Any, Any, RunResult[Output_co]]], sub_agents: bool
     ) -> None:
         self._channel = Channel(sub_agents)
         self._run = functools.partial(run, self._channel)
-        self._job: bridge.Job[RunResult[Output]] | None = None
+        self._job: bridge.Job[RunResult[Output_co]] | None = None
         self._closed = False
 
     @property
-    def result(self) -> RunResult[Output]:
+    def result(self) -> RunResult[Output_co]:
         """The run's result, partial if the stream was left. Raises what the run raised."""
         if self._job is None or not (self._channel.finished or self._channel.result):
             raise AgentError("The run has no result yet: read the stream to its end, or close it.")
@@ -63,7 +63,7 @@ class _Stream[Output]:
         self._leave()
 
 
-class RunStream[Output](_Stream[Output]):
+class RunStream(_Stream[Output_co]):
     """A run's events. It starts when entered or first read, and stops when left."""
 
     _entered = False
@@ -112,7 +112,7 @@ class RunStream[Output](_Stream[Output]):
             await asyncio.wrap_future(self._job.done)
 
 
-class SyncRunStream[Output](_Stream[Output]):
+class SyncRunStream(_Stream[Output_co]):
     """A run's events. It starts when entered or first read, and stops when left."""
 
     def __enter__(self) -> Self:
