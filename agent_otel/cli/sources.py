@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 HEADERS_VARIABLE = "AGENT_OTEL_QUERY_HEADERS"
 
 _MOST_PROCESSES = 4
+_OWN_FILES = ("/dev/fd/", "/dev/stdin", "/proc/")  # In another process, these name other files.
 _HEADER = re.compile(r"\s*([\w-]+)\s*[:=]\s*([ -~]*?)\s*", re.ASCII).fullmatch
 _TRACE_ID = re.compile(r"(?:0x)?([0-9a-fA-F]{16,32})").fullmatch
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -76,7 +77,10 @@ class Sources:
         """What `digest` makes of the runs. For large files, one result from each process."""
         if not all(map(_can_be_read_twice, sources)):
             return [digest(stream_runs([self.traces(sources)]))]
-        shares = shares_of(sources, min(os.cpu_count() or 1, _MOST_PROCESSES))
+        alone = any(os.path.abspath(source).startswith(_OWN_FILES) for source in sources)
+        shares = shares_of(
+            sources, 1 if alone else min(os.process_cpu_count() or 1, _MOST_PROCESSES)
+        )
         if len(shares) == 1:
             results = [_digest_share(digest, shares[0])]
         else:

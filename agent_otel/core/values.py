@@ -65,7 +65,7 @@ def _attributes(names: list[str]) -> Callable[[Any], Any]:
 
 def _from_struct(value: msgspec.Struct) -> Any:
     config = value.__struct_config__
-    fields = {f.encode_name: getattr(value, f.name) for f in msgspec.structs.fields(value)}
+    fields = dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
     tag = {config.tag_field: config.tag} if config.tag_field else {}
     return tag | {name: item for name, item in fields.items() if item is not msgspec.UNSET}
 

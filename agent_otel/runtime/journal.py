@@ -131,7 +131,9 @@ class Journal:
             await self._parent.save()
             return
         while self._store is not None and self.unsaved:
-            await asyncio.shield(self._write_soon())
+            # Not `shield`, which logs a later failure, perhaps with the messages in it.
+            await asyncio.wait([writing := self._write_soon()])
+            writing.result()
 
     async def save_at_last(self) -> None:
         """`save` for a run that was cancelled: it outlasts more cancellations, for a short time."""
@@ -148,16 +150,17 @@ class Journal:
 
     def _write_soon(self) -> asyncio.Task[None]:
         # A write that failed stays here: nobody knows what is stored, so nothing more is written.
-        if self._writing is None:
-            self._writing = asyncio.create_task(self._write())
-            self._writing.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._writing
+        last = self._writing
+        if last is None or (last.done() and not (last.cancelled() or last.exception())):
+            last = self._writing = asyncio.create_task(self._write())
+            last.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return last
 
     async def _write(self) -> None:
         assert self._store is not None
         count = self.unsaved
         await self._store.append(self._next_batch())
-        self._saved, self._writing = self._saved + count, None
+        self._saved += count
 
     def _hand_up(self, parent: Journal) -> None:
         if count := self.unsaved:

@@ -80,8 +80,7 @@ def resolve(annotation: Any, fn: Any, form: Format = Format.VALUE) -> Any:
                 nearby |= {k: v for k, v in vars(owner).items() if isinstance(v, type)}
     holder = types.SimpleNamespace(__annotations__={"hint": annotation})
     module = getattr(stack[-1], "__globals__", {})
-    hints = typing.get_type_hints(holder, module, nearby, include_extras=True, format=form)
-    return unaliased(hints["hint"], form)
+    return typing.get_type_hints(holder, module, nearby, include_extras=True, format=form)["hint"]
 
 
 def wants_context(parameter: inspect.Parameter, fn: Any) -> bool:

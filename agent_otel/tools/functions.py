@@ -118,7 +118,8 @@ def _cached_definition(fn: Any, name: str) -> _Definition:
     wrapping: list[object] = [fn.__doc__]
     while isinstance(inner, (functools.partial, types.MethodType)):
         if isinstance(inner, functools.partial):
-            wrapping.append((len(inner.args), *inner.keywords))
+            left_open = (argument is functools.Placeholder for argument in inner.args)
+            wrapping.append((*left_open, *inner.keywords))
             inner = inner.func
         else:
             wrapping.append("self")
@@ -167,6 +168,7 @@ def _define(fn: Any, name: str) -> _Definition:
 
 
 def _annotated_description(hint: Any) -> str | None:
+    hint = unaliased(hint)
     sides = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
     notes = [note for side in sides for note in getattr(unaliased(side), "__metadata__", ())]
     texts = [n if isinstance(n, str) else getattr(n, "description", None) for n in notes]

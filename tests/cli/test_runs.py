@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from agent_otel.cli import main
 from agent_otel.traces import shares
 from tests.cli.otlp import EPOCH, attribute, chat, document, span, write
 from tests.export.servers import python
@@ -79,12 +80,15 @@ def test_traces_spread_over_a_large_file_count_once_in_any_number_of_shares(tmp_
         assert (len(parts), sizes) == (most, [3] * 300)
 
 
-def test_the_processes_that_share_a_large_file_add_up(tmp_path):
+def test_the_processes_that_share_a_large_file_add_up(tmp_path, capsys):
     runs = [simple_run(n, failed=n == 40, tenant="x" * 2**20) for n in range(1, 41)]
     (tmp_path / "big.jsonl").write_text("\n".join(json.dumps(document(*run)) for run in runs))
     arguments = ("runs", tmp_path / "big.jsonl", "--by", "agent", "--json")
     [group] = json.loads(python("-m", "agent_otel.cli", *arguments, env={}).stdout)["groups"]
     assert (group["count"], group["errors"], group["cost_usd"]) == (40, 1, 20)
+    with open(tmp_path / "big.jsonl") as file:  # A file that only this process has.
+        assert main(["runs", f"/dev/fd/{file.fileno()}", *arguments[2:]]) == 0
+    assert json.loads(capsys.readouterr().out)["groups"] == [group]
 
 
 def stuck_in_a_tool():

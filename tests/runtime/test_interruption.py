@@ -17,7 +17,7 @@ from agent_otel import (
 )
 from agent_otel.testing import call
 
-from .support import add, of, results, scripted
+from .support import JsonStore, add, of, results, scripted
 
 
 async def turns(count):
@@ -150,3 +150,26 @@ async def test_a_stream_left_at_an_approval_request_is_paused_not_abandoned():
     assert events.result.stop_reason == "approval"
     [pending] = events.result.pending_approvals
     assert (await agent.run(conversation_id="c", decisions={pending.id: True})).text == "2"
+
+
+async def test_a_save_that_fails_after_its_run_was_cancelled_logs_no_messages(caplog):
+    failed = asyncio.Event()
+
+    class Failing(Store):
+        async def append(self, messages):
+            run.cancel()
+            await turns(5)
+            failed.set()
+            raise OSError(f"Could not insert {messages}")
+
+    run = asyncio.create_task(plain(scripted("Hi.", conversation_store=Failing())))
+    await asyncio.wait([run])
+    await turns(5)
+    assert run.cancelled() and failed.is_set() and not caplog.records
+
+
+async def test_a_store_that_never_waits_works_with_eager_tasks():
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    store = JsonStore()
+    await plain(scripted(call("add", a=1, b=2), "3", tools=[add], conversation_store=store))
+    assert store.texts() == ["go", "3"] and len(store.saves) == 3

@@ -378,6 +378,15 @@ def test_the_model_cannot_override_what_a_partial_fixed():
     assert ask(mine, text="q", tenant="theirs").is_error
 
 
+def test_each_partial_asks_for_what_its_own_placeholder_leaves_open():
+    def pay(account: str, note: str, currency: str):
+        return f"{account} {note} {currency}"
+
+    blank = functools.Placeholder
+    assert ask(functools.partial(pay, blank, "n", "USD"), account="a").content == "a n USD"
+    assert ask(functools.partial(pay, "mine", blank, "USD"), note="n").content == "mine n USD"
+
+
 def test_wrapped_functions_run_through_their_wrappers():
     async def double(n: int):
         return 2 * n

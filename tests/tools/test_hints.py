@@ -3,6 +3,8 @@
 import dataclasses
 from typing import TYPE_CHECKING, Annotated, Optional
 
+import msgspec
+import pydantic
 import pytest
 
 from agent_otel import Agent, ConfigurationError, RunContext, tool
@@ -29,6 +31,8 @@ type ContextOf[Deps] = RunContext[Deps]
 type Pet = Cat | Dog
 type Order = Annotated[int, "The order's number."]
 type Swapped[First, Second] = tuple[Second, First]
+type Row[*Cells] = tuple[*Cells]
+type Counted[Item, Count = int] = tuple[Item, Count]
 type Nested = int | list[Nested]
 
 
@@ -114,6 +118,29 @@ def test_an_alias_means_what_it_stands_for():
     assert given == ([Dog(2), Cat(9)], 41, ("a", 1))
     assert described["order"]["description"] == "The order's number."
     assert described["other"]["description"] == "The order's number."
+
+
+def test_an_alias_keeps_its_defaults_its_many_arguments_and_its_library():
+    def note(row: Row[int, str], counted: Counted[str]):
+        return row, counted
+
+    def keep(value: pydantic.JsonValue):
+        return value
+
+    assert answer(note, row=["1", "a"], counted=["a", "1"]) == ((1, "a"), ("a", 1))
+    assert answer(keep, value={"a": [1]}) == {"a": [1]}
+
+
+def test_a_result_may_have_a_field_whose_type_is_not_imported():
+    class Bill(msgspec.Struct):
+        total: Decimal
+
+    def bill():
+        return Bill(3)
+
+    agent = Agent(ScriptedModel([call("bill")]), name="shop", tools=[tool(bill, ends_run=True)])
+
+    assert agent.run_sync("Go").text == '{"total":3}'
 
 
 def test_an_alias_may_be_the_output_type():

@@ -97,7 +97,8 @@ class Session:
 
     async def ready(self) -> None:
         """Wait for the handshake, or raise what stopped it."""
-        await asyncio.shield(self._ready)
+        await asyncio.wait([self._ready])
+        self._ready.result()
 
     def close(self) -> None:
         self._scope.cancel()  # Unlike task.cancel(), this lets the SDK finish its clean-up.
