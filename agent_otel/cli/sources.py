@@ -84,7 +84,7 @@ class Sources:
         if len(shares) == 1:
             results = [_digest_share(digest, shares[0])]
         else:
-            with multiprocessing.Pool(len(shares), _collect_rarely) as pool:
+            with multiprocessing.get_context("spawn").Pool(len(shares), _collect_rarely) as pool:
                 results = pool.map(functools.partial(_digest_share, digest), shares)
         self.gaps += dict.fromkeys(gap for _, gaps in results for gap in gaps)
         return [result for result, _ in results]
