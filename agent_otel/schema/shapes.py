@@ -36,12 +36,12 @@ def shape_of(hint: Any) -> Shape:
     try:
         hash(key)
     except TypeError:
-        return _shape.__wrapped__(key)
-    return _shape(key)
+        return _shape.__wrapped__(key, "")
+    return _shape(key, repr(key))  # `A | B` equals `B | A`, yet the first that fits is built.
 
 
 @functools.lru_cache(maxsize=1024)  # Services build their agents and closures for each request.
-def _shape(key: Any) -> Shape:
+def _shape(key: Any, _written: str) -> Shape:
     try:
         hint = _record(dict(key)) if isinstance(key, tuple) else key
         shape = _by_pydantic(hint) if _uses_pydantic(hint) else _by_msgspec(_decodable(hint))

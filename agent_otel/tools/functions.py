@@ -148,7 +148,7 @@ def _define(fn: Any, name: str) -> _Definition:
     asked = [p for p in parameters if p.name not in contexts]
     hints = {p.name: _hint(p, fn, name) for p in asked}
     defaults = {p.name: p.default for p in asked if not (p.default is EMPTY or _is_field(p))}
-    fields = {key: NotRequired[hint] if key in defaults else hint for key, hint in hints.items()}
+    fields = hints | {key: _not_required(hints[key]) for key in defaults}
     try:
         shape = shapes.shape_of(fields)
     except TypeError as error:
@@ -165,6 +165,11 @@ def _define(fn: Any, name: str) -> _Definition:
     signature = Signature(shape.convert, tuple(hints), defaults, contexts, positional)
     schema = {"type": "object", **shape.schema, "properties": properties}
     return _Definition(description, schema, signature)
+
+
+def _not_required(hint: Any) -> Any:
+    """The note keeps `B | A` apart from `A | B` in typing's cache, which takes them for equal."""
+    return NotRequired[Annotated[hint, repr(hint)]]
 
 
 def _annotated_description(hint: Any) -> str | None:
@@ -201,7 +206,7 @@ def _hint(parameter: inspect.Parameter, fn: Any, name: str) -> Any:
     default = parameter.default.default if is_field else parameter.default
     bare = hint.__origin__ if typing.get_origin(hint) is Annotated else hint
     if default is None and type(None) not in typing.get_args(bare):
-        hint = typing.Optional[hint]  # noqa: UP045 - not every hint supports `|`
+        hint = typing.Union[hint, None]  # noqa: UP007 - not every hint supports `|`
     return Annotated[hint, parameter.default] if is_field else hint
 
 

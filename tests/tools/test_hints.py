@@ -154,3 +154,18 @@ def test_an_alias_that_refers_to_itself_is_refused():
 
     with pytest.raises(ConfigurationError, match=r"'items'.*refer to itself"):
         tool(flatten)
+
+
+@pytest.mark.parametrize("record", [dataclasses.dataclass, pydantic.dataclasses.dataclass])
+def test_a_value_that_fits_both_sides_of_a_union_becomes_the_first(record):
+    Refund, Charge = (
+        record(type(name, (), {"__annotations__": {"cents": int}})) for name in ("Refund", "Charge")
+    )
+    for first, second in [(Refund, Charge), (Charge, Refund)]:
+        either = first | second
+
+        def book(a: either, b: either = 0, c: either = None):
+            return a, b, c
+
+        value = {"cents": 1}
+        assert [*map(type, answer(book, a=value, b=value, c=value))] == [first] * 3
