@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import operator
 from collections.abc import Iterable, Iterator
 
 import attrs
@@ -11,6 +10,7 @@ from agent_otel.cli import as_json, terminal
 from agent_otel.cli.sources import Sources
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.traces import diff, units
+from agent_otel.traces.messages import shared_start
 from agent_otel.traces.runs import Run
 
 _LINE = 160
@@ -73,12 +73,8 @@ def _around_the_change(lines: list[str]) -> Iterator[str]:
     """Drop the start that a long line shares with the other run's, so that the change shows."""
     for at, line in enumerate(lines):
         others = (o for o in lines[max(at - 20, 0) : at + 20] if {o[0], line[0]} == {"-", "+"})
-        shared = max((_shared_start(line[1:], other[1:]) for other in others), default=0)
+        shared = max((shared_start(line[1:], other[1:]) for other in others), default=0)
         yield line if shared < _LINE - 40 else f"{line[:40]}...{line[shared - 40 :]}"
-
-
-def _shared_start(a: str, b: str) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, a, b, strict=False)))
 
 
 def _print_sets(changes: list[diff.Change]) -> None:

@@ -10,6 +10,8 @@ A message is `{"role": str, "parts": [part, ...]}`, and a part is one of:
 Each function gives None when nothing was captured, or when a backend cut it beyond reading.
 """
 
+import itertools
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -235,3 +237,8 @@ def _tool_call(raw: Json) -> Json:
 
 def _any_of(fields: Json, *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
+
+
+def shared_start(a: str, b: str) -> int:
+    """How many characters two texts begin with in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, a, b, strict=False)))

@@ -1,7 +1,6 @@
 """Finds where a run departs from its recording, and says how."""
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -17,6 +16,7 @@ from agent_otel.telemetry.shortening import CUT_MARK, body_of, digest
 from agent_otel.testing.replay.reading import with_stand_in
 from agent_otel.testing.replay.recordings import Recording, Turn
 from agent_otel.testing.script import ScriptError
+from agent_otel.traces.messages import shared_start
 
 
 def departure(place: str, how: str) -> ScriptError:
@@ -118,7 +118,7 @@ def _contrast(was: _Said, now: _Said) -> str:
             f"\n  recorded: {len(was.text.encode()):,} bytes"
             f"\n  this run: {len(now.text.encode()):,} bytes, ending in {now.text[-60:]!r}"
         )
-    same = sum(itertools.takewhile(bool, map(operator.eq, kept, now.text, strict=False)))
+    same = shared_start(kept, now.text)
     how = f"{was.what} differs"
     if was.what != now.what:
         how = f"{now.what} stands in place of {was.what}"
