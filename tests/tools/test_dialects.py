@@ -233,7 +233,7 @@ class Colour(enum.Enum):
 @dataclasses.dataclass
 class Node:
     label: str
-    children: list[Node]
+    children: list["Node"]  # noqa: UP037 - programs still quote these
 
 
 class Line(TypedDict):
@@ -244,7 +244,7 @@ class Guest(pydantic.BaseModel):
     name: Annotated[str, pydantic.Field(pattern="^[A-Z]", min_length=2)]
     kind: Literal["guest"] = "guest"
     paid: decimal.Decimal | None = None
-    host: Guest | None = None
+    host: "Guest | None" = None  # noqa: UP037
 
 
 HINTS = [

@@ -30,7 +30,7 @@ class Ticket:
 @attrs.frozen
 class Tree:
     value: int
-    children: list[Tree] = attrs.Factory(list)
+    children: list["Tree"] = attrs.Factory(list)  # noqa: UP037
 
 
 class Verdict(TypedDict):
