@@ -1,11 +1,11 @@
 """Rewrites a history so that one endpoint accepts it, whoever made its turns."""
 
+import functools
 import hashlib
 import itertools
-import operator
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -30,11 +30,9 @@ from agent_otel.providers.attachments import Attachments
 from agent_otel.providers.formats.base import Format
 from agent_otel.providers.turns import in_order
 
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _CONTINUE = Message("user", [Text("(continue)")])
 _HOSTED_WORK = (HostedCall, HostedResult, Opaque)
 _SIGNATURES = frozenset({"thoughtSignature", "extra_content"})  # A signed call must not change.
-_flatten, _parts_of = itertools.chain.from_iterable, operator.attrgetter("parts")
 
 
 class Translator:
@@ -67,7 +65,7 @@ class Translator:
         """False if later messages could change what was given for these. Then start again."""
 
     def translate(self, messages: Sequence[Message]) -> list[Message]:
-        wire, kinds = self._wire, set(map(type, _flatten(map(_parts_of, messages))))
+        wire, kinds = self._wire, {type(part) for message in messages for part in message.parts}
         if Opaque in kinds or not wire.facts.replays_reasoning:
             messages = list(_as_it_was_asked(wire, messages))
         turns = in_order(messages)
@@ -114,7 +112,7 @@ class Translator:
         ]
         return Message("user", parts or [Text("(empty)")])
 
-    def _results(self, message: Message) -> Iterator[Message]:
+    def _results(self, message: Message) -> list[Message]:
         results: list[ToolResult] = []
         moved: list[Part] = []
         for part in message.parts:
@@ -131,11 +129,10 @@ class Translator:
                 files = ()
             content = "\n".join(filter(None, texts))
             results[-1] = attrs.evolve(result, content=content, attachments=files)
-        yield _with_parts(message, results)
-        if moved:
-            yield Message("user", moved)
+        answers = _with_parts(message, results)
+        return [answers, Message("user", moved)] if moved else [answers]
 
-    def _reply(self, message: Message) -> Iterator[Message]:
+    def _reply(self, message: Message) -> Iterable[Message]:
         item_ids = set()
         for part in message.parts:
             if type(part) is HostedCall and part.name == HOSTED_SEARCH:
@@ -147,10 +144,9 @@ class Translator:
         in_flight = _after_replay(message, self._wire.source, self._tools, self._in_flight)
         self._in_flight = in_flight or set()
         if in_flight is None:
-            yield from self._foreign(message)
-        elif message.parts:
-            parts = [self._sendable(p) if type(p) is ToolCall else p for p in message.parts]
-            yield _with_parts(message, parts)
+            return self._foreign(message)
+        parts = [self._sendable(p) if type(p) is ToolCall else p for p in message.parts]
+        return [_with_parts(message, parts)] if parts else []
 
     def _repeats(self, message: Message, item_ids: set[str]) -> bool:
         """Whether a reply is in the history twice. The ids of its items may go back only once."""
@@ -194,7 +190,7 @@ class Translator:
         if sent.id in self._used:
             sent = attrs.evolve(sent, id=self._free_id(sent.id))
         # Models invent names, such as multi_tool_use.parallel, that even their own API refuses.
-        name = _NOT_IN_A_NAME.sub("_", sent.name)[:64] or "unknown"
+        name = _legal_name(sent.name)
         if name != sent.name and _SIGNATURES.isdisjoint(sent.native or ()):
             sent = attrs.evolve(sent, name=name)
         self._used.add(sent.id)
@@ -209,6 +205,11 @@ class Translator:
             return result
         found = tuple(name for name in result.tools_found if name in self._tools.deferred)
         return attrs.evolve(result, tools_found=found or None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _legal_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unknown"
 
 
 def _as_it_was_asked(wire: Format, messages: Sequence[Message]) -> Iterator[Message]:

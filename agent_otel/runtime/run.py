@@ -6,7 +6,6 @@ import itertools
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from hashlib import blake2b
 from typing import Any, Self, TypedDict
 
 import attrs
@@ -82,6 +81,11 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+def _new_ids() -> list[str]:
+    """Many for one system call, which is slow and lets other threads in."""
+    return os.urandom(256).hex(" ", 16).split()
+
+
 class Run:
     """Entering it starts the run; leaving it sends exactly one terminal event."""
 
@@ -97,8 +101,8 @@ class Run:
         self.config = config
         self.prompt = prompt
         self.channel = channel
-        self._secret, self._ids = os.urandom(16), itertools.count()
-        self.id = str(options.get("invocation_id") or self.new_id())
+        self.ids = itertools.chain.from_iterable(iter(_new_ids, None))
+        self.id = str(options.get("invocation_id") or next(self.ids))
         self.is_named = bool(options.get("invocation_id"))
         self.deps: Any = options.get("deps")
         self.cancelled = False
@@ -148,10 +152,6 @@ class Run:
     @property
     def is_durable(self) -> bool:
         return self.is_named and self.journal.is_kept
-
-    def new_id(self) -> str:
-        """As good as a random one, without a system call, which lets other threads in."""
-        return blake2b(next(self._ids).to_bytes(8), key=self._secret, digest_size=16).hexdigest()
 
     def around(self) -> list[Run]:
         """The runs that this one started in, even those that it only links back to."""
@@ -257,7 +257,7 @@ class RunningCall:
     ) -> None:
         """`counted` says that an earlier attempt already took this call from the budget."""
         self.run = run
-        self.id = run.new_id()
+        self.id = next(run.ids)
         self.call_id = call_id
         self.key = key or self.id
         self.handoff = handoff

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
@@ -55,7 +55,7 @@ class Batch:
         self._run = run
         self._journal = run.journal
         self._offer = offer
-        self._jobs = list(map(self._job, run.journal.state.calls.values()))
+        self._jobs = [self._job(each) for each in run.journal.state.calls.values()]
         self._returned: dict[str, tuple[str, Any]] = {}
         self._cancellable: set[asyncio.Task[Any] | None] = set()
         self._error: BaseException | None = None
@@ -78,7 +78,7 @@ class Batch:
 
     async def run(self) -> None:
         """A call stays unfinished if its sub-agent paused, was stopped or took the run over."""
-        run, jobs = self._run, list(filter(self._will_run, self._jobs))
+        run, jobs = self._run, [job for job in self._jobs if self._will_run(job)]
         groups = self._groups(jobs) if len(jobs) != 1 else [jobs]
         if run.ledger.limited:  # All of them, or none.
             new = [job for group in groups for job in group if not (job.again or job.is_search)]
@@ -121,13 +121,13 @@ class Batch:
         return [*groups, handoffs[:1]] if handoffs else groups
 
     async def _run_together(self, group: list[_Job]) -> None:
-        journal, loop = self._journal, asyncio.get_running_loop()
+        journal = self._journal
         for job in group:
             if not job.is_search:
                 self._mark_started(job)
         try:
             await journal.save()  # If the process dies now, the next run knows what was tried.
-            await _all_of(list(map(loop.create_task, map(self._settle, group))))
+            await _side_by_side([self._settle(job) for job in group])
             if self._error is not None:
                 raise self._error
         finally:
@@ -142,7 +142,7 @@ class Batch:
         if job.tool and job.tool.idempotent and not key:  # It may repeat one that timed out.
             earlier = outcomes.earlier_try(self._run, job.tool, each.approved)
             key = earlier.key if earlier else None
-        self._journal.add(CallStarted(each.call.id, key or self._run.new_id()))
+        self._journal.add(CallStarted(each.call.id, key or next(self._run.ids)))
         if job.sub_agent:
             self._journal.add(SubAgentWrote(each.call.id))
 
@@ -292,14 +292,23 @@ def _is_sequential(job: _Job) -> bool:
     return job.tool is not None and job.tool.sequential
 
 
-async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
-    """A cancellation is passed on to the tasks, and raised once they have all ended."""
+async def _side_by_side(calls: list[Coroutine[Any, Any, None]]) -> None:
+    """Each gets a task. A cancellation is passed on to them, and raised once all have ended."""
     waiter = asyncio.current_task()
     assert waiter
-    before = waiter.cancelling()
+    before, tasks = waiter.cancelling(), [_start(call, waiter) for call in calls]
     await (tasks[0] if len(tasks) == 1 else asyncio.gather(*tasks, return_exceptions=True))
-    if waiter.cancelling() > before:  # A lone task took it and ended without raising.
-        raise asyncio.CancelledError
+    if waiter.cancelling() > before:
+        await asyncio.sleep(0)  # If no task had to wait, it has yet to be delivered.
+        raise asyncio.CancelledError  # A lone task took it and ended without raising.
+
+
+def _start(call: Coroutine[Any, Any, None], waiter: asyncio.Task[Any]) -> asyncio.Task[None]:
+    """At once, unless a cancellation must reach it first or the application makes its own tasks."""
+    loop = waiter.get_loop()
+    if waiter.cancelling() or loop.get_task_factory():
+        return loop.create_task(call)
+    return asyncio.Task(call, loop=loop, eager_start=True)
 
 
 def _as_returned(content: str) -> Any:

@@ -1,7 +1,7 @@
 """Describes an exception without its message, which is content."""
 
 import itertools
-import re
+import string
 import traceback
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from agent_otel.core.errors import (
 )
 from agent_otel.telemetry import attributes as names
 
-_IDENTIFIER = re.compile(r"[\w.:/@=+-]{1,128}", re.ASCII)
+_IN_IDENTIFIERS = f"{string.ascii_letters}{string.digits}_.:/@=+-".encode()
 _BARE = ("builtins", "asyncio.exceptions", "agent_otel.core.errors")
 _STACK_BYTES = 2000
 _MAX_CAUSES = 6
@@ -23,7 +23,9 @@ _MAX_CAUSES = 6
 
 def identifier(value: object) -> str | None:
     """A provider's id or code, unless it is prose, which could quote the user."""
-    return value if isinstance(value, str) and _IDENTIFIER.fullmatch(value) else None
+    if not (isinstance(value, str) and value.isascii() and 0 < len(value) <= 128):
+        return None
+    return None if value.encode().translate(None, _IN_IDENTIFIERS) else value
 
 
 def class_name(error: BaseException) -> str:
