@@ -198,7 +198,7 @@ class HTTPModel(abc.ABC):
         try:
             if call.choices.stream:
                 stream = call.open_stream()
-            return call.checked(await endpoint.send(path, call.body, call.wire.decode, stream))
+            return call.checked(await endpoint.send(path, call.body, call.wire.read, stream))
         except asyncio.CancelledError:
             call.cancelled()
             raise

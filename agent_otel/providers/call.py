@@ -14,7 +14,7 @@ from agent_otel.core.usage import NO_USAGE
 from agent_otel.providers import think_tags, transcript
 from agent_otel.providers.formats.base import Encoded, Format
 from agent_otel.providers.formats.choices import choose, instruct
-from agent_otel.providers.formats.stream import Relay, StreamDecoder, Unheard
+from agent_otel.providers.formats.stream import UNHEARD, Relay, StreamDecoder
 
 CHOICE_IGNORED = "tool_choice_ignored"
 
@@ -61,7 +61,7 @@ class Call:
         return wanted and "stream" not in self.wire.options
 
     def open_stream(self) -> StreamDecoder:
-        deltas: Deltas = Unheard()
+        deltas: Deltas = UNHEARD
         if (listener := self.request.deltas) is not None:
             if self._must_obey and self.request.tool_choice != "none":
                 listener = self._held = _TextHeld(listener)

@@ -8,7 +8,7 @@ import itertools
 from typing import Any
 
 from agent_otel.core.errors import ContextOverflow, StepLimitReached
-from agent_otel.core.messages import Message, ToolCall
+from agent_otel.core.messages import Message
 from agent_otel.core.model import Model, ModelRequest
 from agent_otel.core.records import ModelAnswered, Prompted, PromptHeld
 from agent_otel.core.results import RunResult, StopReason
@@ -74,7 +74,7 @@ class Loop:
         run, was_last = self._run, self.planner.is_last_step
         answered = await self._ask()
         answer, cut = answered.response.message, _CUT_SHORT.get(answered.response.finish_reason)
-        if cut or ToolCall not in map(type, answer.parts):
+        if cut or not answer.tool_calls:
             out_of_steps = was_last and bool(self.planner.toolbox.by_name)
             return await self.judge.conclude(answered, cut, out_of_steps)
         run.journal.add(answer, answered)

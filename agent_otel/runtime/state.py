@@ -5,7 +5,6 @@ message before it, so that a history still counts as the conversation reads. A s
 with records puts them on a `tool` message with no parts.
 """
 
-import operator
 import zlib
 from collections.abc import Iterable
 
@@ -30,8 +29,6 @@ Entry = Message | Record
 
 FREE_SEARCH_STEPS = 5
 """Steps that only search and don't count towards `max_steps`."""
-
-_result_of = operator.attrgetter("result")
 
 
 class CallState(msgspec.Struct):
@@ -101,7 +98,8 @@ class State:
         self.answer_stands = False
         """A run has ended since the latest answer, so its middleware has had its say."""
         self._messages: list[Message] = []
-        self._records: dict[int, list[Record]] = {}
+        self._records: list[tuple[int, Record]] = []
+        """Each with the number of messages before it."""
         self._view: list[Message] = []
         self._viewed: tuple[Message, ...] | None = None
         self._results: Message | None = None
@@ -119,16 +117,18 @@ class State:
     def view(self) -> tuple[Message, ...]:
         """What a model is sent."""
         if self._viewed is None:
-            self._viewed = (*self._view, *self._open_results())
+            self._viewed = tuple(self._view) + self._open_results()
         return self._viewed
 
     def messages(self) -> list[Message]:
         """The conversation as users see it. Another `State` can be rebuilt from it."""
         messages = [*self._messages, *self._open_results()]
-        riding = dict(self._records)
+        riding: dict[int, list[Record]] = {}
+        for before, record in self._records:
+            riding.setdefault(max(before - 1, 0), []).append(record)
         last = len(messages) - 1
         for call in self.unfinished():
-            notes = riding[last] = [*riding.get(last, ())]
+            notes = riding.setdefault(last, [])
             if call.sub_agent is not None:
                 notes.append(records.SubAgentWrote(call.call.id, tuple(call.sub_agent)))
             if call.suspended:
@@ -157,7 +157,7 @@ class State:
 
     def _open_results(self) -> tuple[Message, ...]:
         if self._results is None:
-            if not (results := tuple(filter(None, map(_result_of, self.calls.values())))):
+            if not (results := [call.result for call in self.calls.values() if call.result]):
                 return ()
             self._results = Message("tool", results)
         return (self._results,)
@@ -282,7 +282,7 @@ class State:
                     record,
                     False,
                 )
-        self._records.setdefault(max(len(self._messages) - 1, 0), []).append(record)
+        self._records.append((len(self._messages), record))
 
     def _apply_start(self, record: records.RunStarted) -> None:
         before = self.run

@@ -132,6 +132,10 @@ class Format(abc.ABC):
     def decode(self, body: Any) -> ModelResponse:
         """The reply in a parsed 200 body. Build it with `reply()`."""
 
+    def read(self, data: bytes) -> ModelResponse:
+        """The same from the body's bytes."""
+        return self.decode(codec.decode(data))
+
     @abc.abstractmethod
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder: ...
 
@@ -168,13 +172,19 @@ class Format(abc.ABC):
         return [dict(own) for tool in tools.hosted if (own := tool.definitions.get(self.name))]
 
     def reply(
-        self, parts: Iterable[Part], usage: Usage, finish_reason: str, **facts: Any
+        self,
+        parts: Iterable[Part],
+        usage: Usage,
+        finish_reason: str,
+        id: str | None = None,
+        model: str | None = None,
+        service_tier: str | None = None,
     ) -> ModelResponse:
         """A reply from this model. Whole calls make it `tool_call`, whatever its label."""
         message = Message("assistant", parts, self.source)
         if finish_reason in ("stop", "tool_call"):
-            finish_reason = "tool_call" if ToolCall in map(type, message.parts) else "stop"
-        return ModelResponse(message, usage, finish_reason, **facts)
+            finish_reason = "tool_call" if message.tool_calls else "stop"
+        return ModelResponse(message, usage, finish_reason, id, model, None, service_tier)
 
 
 def merge(ours: Json, theirs: Mapping[str, Any]) -> Json:

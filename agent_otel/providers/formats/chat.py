@@ -30,7 +30,7 @@ from agent_otel.providers.formats.base import (
 )
 from agent_otel.providers.formats.chat_reply import ChatDecoder
 from agent_otel.providers.formats.choices import Choices, OwnSettings
-from agent_otel.providers.formats.stream import StreamDecoder, Unheard
+from agent_otel.providers.formats.stream import UNHEARD, StreamDecoder
 from agent_otel.providers.presets import Preset
 from agent_otel.schema import dialects
 
@@ -178,7 +178,10 @@ class ChatCompletions(Format):
         return fields
 
     def decode(self, body: Any) -> ModelResponse:
-        return ChatDecoder(self, Unheard()).read(body)
+        return self.read(codec.encode(body))
+
+    def read(self, data: bytes) -> ModelResponse:
+        return ChatDecoder(self, UNHEARD).read(data)
 
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
         return ChatDecoder(self, deltas)

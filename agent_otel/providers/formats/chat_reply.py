@@ -98,13 +98,13 @@ class ChatDecoder(StreamDecoder):
         self._calls: list[_Call] = []
         self._executed: dict[Any, Json] = {}
 
-    def read(self, body: Any) -> ModelResponse:
+    def read(self, data: bytes) -> ModelResponse:
         """A plain reply."""
+        self.event(data, True)
         self.finished = True
-        self._take(msgspec.convert(body, _Chunk), whole=True)
         return self.response()
 
-    def event(self, data: bytes) -> None:
+    def event(self, data: bytes, whole: bool = False) -> None:
         try:
             chunk = _decode_chunk(data)
         except ValueError:
@@ -112,9 +112,6 @@ class ChatDecoder(StreamDecoder):
                 self.finished = True
                 return
             chunk = msgspec.convert(self.load(data), _Chunk)
-        self._take(chunk)
-
-    def _take(self, chunk: _Chunk, whole: bool = False) -> None:
         if chunk.usage or chunk.x_groq:
             self._usage = chunk.usage or chunk.x_groq.get("usage") or self._usage
         if chunk.error or (chunk.message and not chunk.choices):
@@ -134,8 +131,9 @@ class ChatDecoder(StreamDecoder):
                         self.deltas.text(content)
                     else:
                         self._take_blocks(content)
-                for piece in delta.tool_calls or ():
-                    self._take_call(piece, whole)
+                if delta.tool_calls:
+                    for piece in delta.tool_calls:
+                        self._take_call(piece, whole)
                 if delta.refusal or delta.extra_content or delta.executed_tools:
                     self._take_rest(delta)
             if choice.finish_reason or choice.error:
@@ -244,9 +242,9 @@ class ChatDecoder(StreamDecoder):
             self._parts(),
             self.usage(),
             "content_filter" if self._refused else self._finish_reason or "stop",
-            id=str(named.id) if named.id else None,
-            model=str(named.model) if named.model else None,
-            service_tier=str(named.service_tier) if named.service_tier else None,
+            str(named.id) if named.id else None,
+            str(named.model) if named.model else None,
+            str(named.service_tier) if named.service_tier else None,
         )
 
     def _parts(self) -> Iterator[Part]:

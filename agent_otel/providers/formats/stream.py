@@ -117,7 +117,7 @@ class StreamDecoder(abc.ABC):
             self.deltas.tool_call(call.id, call.name, text)
 
 
-class Unheard:
+class _Unheard:
     """The `Deltas` of a reply that no one listens to."""
 
     def text(self, text: str, /) -> None: ...
@@ -127,6 +127,9 @@ class Unheard:
     def tool_call(self, call_id: str, name: str, text: str, /) -> None: ...
 
     def usage(self, usage: Usage, /) -> None: ...
+
+
+UNHEARD = _Unheard()
 
 
 class Relay:

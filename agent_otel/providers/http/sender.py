@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from agent_otel.core import codec
 from agent_otel.core.errors import AgentError, ConfigurationError, ProviderError
 from agent_otel.core.failures import CODE, error_from
-from agent_otel.core.results import ModelResponse, Raw, rebuilt
+from agent_otel.core.results import ModelResponse, Raw
 from agent_otel.core.usage import NO_USAGE, Usage
 from agent_otel.providers.formats.sse import is_keep_alive
 from agent_otel.providers.http import compression, loops, urls
@@ -110,9 +110,9 @@ class Endpoint:
         self.headers = sent
 
     async def send(
-        self, path: str, body: bytes, decode: Callable[[Any], ModelResponse], stream: Stream | None
+        self, path: str, body: bytes, read: Callable[[bytes], ModelResponse], stream: Stream | None
     ) -> ModelResponse:
-        """POST `body`. The reply is read by `stream` if there is one, and else by `decode`."""
+        """POST `body`. The reply is read by `stream` if there is one, and else by `read`."""
         route, headers, url = self.route, self.headers, self.url.join(path)
         if route.propagate_trace:
             headers = dict(headers)
@@ -123,7 +123,7 @@ class Endpoint:
         else:
             client = await connections.client(client) if callable(client) else client
             transfer = ClientTransfer(client, url, headers, body)
-        exchange = _Exchange(self, transfer, stream.whole if stream else decode, stream)
+        exchange = _Exchange(self, transfer, read, stream)
         try:
             return await exchange.run(connections.watch)
         except ProviderError as error:
@@ -137,7 +137,7 @@ class _Exchange(msgspec.Struct):
 
     _endpoint: Endpoint
     _transfer: Transfer
-    _decode: Callable[[Any], ModelResponse]
+    _read: Callable[[bytes], ModelResponse]
     _decoder: Stream | None
     _stream: Stream | None = None
     """`_decoder`, once the body has proved to be a stream."""
@@ -176,8 +176,9 @@ class _Exchange(msgspec.Struct):
             # Nothing whole came before the break, so the break is the failure.
             self._status = None
             raise broken from None
-        raw = Raw(self._status or 200, self._transfer.headers, self._request_id)
-        return rebuilt(reply, reply.message, raw)
+        raw = Raw(self._status or 200, transfer.headers, self._request_id)
+        object.__setattr__(reply, "raw", raw)  # It is frozen, but nobody else has it yet.
+        return reply
 
     async def _receive(self, silence: Silence, now: Callable[[], float]) -> None:
         refused = (self._status or 0) >= 300
@@ -220,17 +221,17 @@ class _Exchange(msgspec.Struct):
             silence.progressed = silence.heard
 
     def _reply(self) -> ModelResponse:
-        body = None
         try:
             if self._stream:
                 return self._stream.close()
-            body = codec.decode(b"".join(self._pieces))
-            return self._decode(body)
+            data = b"".join(self._pieces)
+            return self._decoder.whole(codec.decode(data)) if self._decoder else self._read(data)
         except _MISSHAPEN as error:
+            body = None if self._stream else self._body()
             first = body[0] if isinstance(body, list) and body else body
             if isinstance(first, dict) and first.get("error"):
                 raise error_from(body) from None
-            raise _no_completion(error, None if self._stream else self._body()) from None
+            raise _no_completion(error, body) from None
 
     def _body(self) -> Any:
         data = b"".join(self._pieces)[:_MAX_ERROR_BYTES]

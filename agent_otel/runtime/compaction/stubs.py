@@ -30,7 +30,11 @@ SUMMARY, CALLS_MADE = "summary_of_earlier_turns", "calls_made_earlier"
 
 
 def size(messages: Iterable[Message]) -> int:
-    return sum([20 + _size(part) for message in messages for part in message.parts])
+    total = 0
+    for message in messages:
+        for part in message.parts:
+            total += 20 + _size(part)
+    return total
 
 
 def length(text: str) -> int:
@@ -39,7 +43,8 @@ def length(text: str) -> int:
 
 def _size(part: Part) -> int:
     if type(part) is ToolResult:
-        return _WRAPPING + length(part.content) + sum(map(_size, part.attachments))
+        files = sum(map(_size, part.attachments)) if part.attachments else 0
+        return _WRAPPING + length(part.content) + files
     if type(part) is ToolCall or type(part) is HostedCall:
         return _WRAPPING + len(part.name) + len(codec.encode(part.arguments))
     if type(part) is Text or type(part) is Reasoning:
