@@ -7,7 +7,7 @@ import attrs
 
 from agent_otel.core import codec
 from agent_otel.core.messages import SEARCH_TOOL, Attachment, Message, Part, Reasoning, Record, Text
-from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, Reworded, RunStarted
+from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, Reworded, RunEnded, RunStarted
 from agent_otel.frontends.view import FAILED, STORED, Call, Show, covers, distinct_id, run_metadata
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
 from agent_otel.runtime.state import CallState, State
@@ -59,6 +59,9 @@ def conversation(messages: Sequence[Message], show: Show) -> list[Question | Ans
             latest = [_MadeCall(answer, each) for each in state.calls.values()]
             made += latest
         for record in message.records:
+            if type(record) is RunEnded and record.text and state.answer_stands:
+                # Middleware spoke at a sub-agent's later pause, which has no answer of its own.
+                seen.append(Answer(f"{message_id}-{len(seen)}", metadata, text=record.text))
             state.apply(record)
             if type(record) is RunStarted:
                 metadata = run_metadata(record.origin)

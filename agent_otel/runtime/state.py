@@ -287,6 +287,8 @@ class State:
     def _apply_start(self, record: records.RunStarted) -> None:
         before = self.run
         if record.again and (run := self.runs.get(record.invocation_id)):
+            if run.ended:  # What it said as it paused has been given, and is not said again.
+                run.text = ""
             if run is not before:
                 run.unknown += before.unknown  # That run found out what this one had left.
         else:

@@ -229,6 +229,24 @@ def test_text_that_is_changed_when_a_sub_agent_pauses_changes_on_the_page(
         assert page.lines[-1] == ("assistant: Refunded." if handoff else "assistant: Done.")
 
 
+@pytest.mark.parametrize("client", ["ai", "ag-ui"])
+@pytest.mark.parametrize("handoff", [False, True])
+def test_what_around_run_says_at_each_pause_of_a_sub_agent_survives_a_reload(site, client, handoff):
+    class Sign(Middleware):
+        async def around_run(self, run, prompt, call_next):
+            result = await call_next(prompt)
+            return attrs.evolve(result, text=f"{result.text}[AI]")
+
+    steps = [*(call("refund", order=n) for n in range(3)), "Done."]
+    clerk = Agent(ScriptedModel(steps), name="clerk", tools=[refund]).as_tool(handoff=handoff)
+    script = [["Asking.", call("clerk", prompt="Refund")], "Done."]
+    page = site.page(client, script, tools=[clerk], middleware=[Sign()])
+    page.do("send", "Hi")
+    for said in ["[AI]", "[AI]", "Done.[AI]"]:
+        page.do("decide", True)
+        assert words(page) == words(page.reloaded()) and words(page)[-1] == f"assistant: {said}"
+
+
 def test_a_failover_inside_a_handoff_leaves_the_text_before_it(site, client):
     models = [ScriptedModel([reply("Let me see.", OVERLOADED)]), ScriptedModel(["Done."])]
     clerk = Agent(models, name="clerk", tools=[refund], retries=0, failover=RESTART)

@@ -27,7 +27,7 @@ from agent_otel import (
     pending_approvals,
     tool,
 )
-from agent_otel.frontends import vercel
+from agent_otel.frontends import ag_ui, vercel
 from agent_otel.testing import FakeProvider, ScriptedModel, call, reply, search
 
 from .support import JsonStore, add, of, scripted, shown, told
@@ -290,18 +290,21 @@ def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_
     assert "card 4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
 
 
-def test_a_second_pause_leaves_the_text_that_around_run_has_passed():
+@pytest.mark.parametrize("first_id", [None, "i"])
+def test_a_second_pause_leaves_the_text_that_around_run_has_passed(first_id):
     sign = changing(lambda result: {"text": f"{result.text} [AI]"})
     gated, store = tool(add, needs_approval=True), JsonStore()
     clerk = scripted(call("add", a=1, b=1), call("add", a=2, b=2), name="clerk", tools=[gated])
     options = {"conversation_store": store, "middleware": sign}
     agent = scripted(["Asking.", call("clerk", prompt="sum")], tools=[clerk.as_tool()], **options)
-    [waiting] = agent.run_sync("go", conversation_id="c").pending_approvals
+    [waiting] = agent.run_sync("go", conversation_id="c", invocation_id=first_id).pending_approvals
     resume = {"conversation_id": "c", "invocation_id": "i", "decisions": {waiting.id: True}}
     stream = agent.stream_sync(**resume)
     assert shown(stream) == stream.result.text == " [AI]" and stream.result.pending_approvals
     assert agent.run_sync(**resume).text == " [AI]"
     assert store.texts() == ["go", "Asking. [AI]"]
+    reloaded = [message.get("content") for message in ag_ui.history(store.messages)["messages"]]
+    assert reloaded == ["go", "Asking. [AI]", " [AI]", None]
 
 
 def test_middleware_may_decide_a_pause_itself():
