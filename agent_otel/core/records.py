@@ -137,6 +137,8 @@ class Spending(Record, frozen=True):
     seconds: float = 0.0
     usage_known: bool = True
     cost_known: bool = True
+    partial: bool = False
+    """An attempt died, perhaps in a request that was billed and that no sum here has."""
 
     @property
     def whole_usage(self) -> Usage:

@@ -71,6 +71,7 @@ class Ledger:
             earlier.seconds + now.seconds,
             earlier.usage_known and now.usage_known,
             earlier.cost_known and now.cost_known,
+            earlier.partial,
         )
 
     def spent(self) -> Spent:

@@ -96,6 +96,25 @@ class Journal:
             self._entries.append(entry)
             self.state.apply(entry)
 
+    def mark_failed(self) -> None:
+        """End an attempt with its spending, which the save repeats. One that died has it once."""
+        spent, at = self._spending(), self._saved + self.unsaved
+        self._entries.insert(at, spent)  # Ahead of a prompt that is not to be saved.
+        self.state.apply(spent)
+        if self.unanswered is not None:
+            self.unanswered += 1
+
+    def last_attempt(self, invocation_id: str) -> list[Message]:
+        """What the store held of the latest attempt of a run."""
+        saved: list[Message] = []
+        for message in reversed(self._history):
+            saved.append(message)
+            if starts := [r.invocation_id for r in message.records if type(r) is RunStarted]:
+                if invocation_id in starts:
+                    break
+                saved.clear()
+        return saved[::-1]
+
     def __len__(self) -> int:
         return len(self._entries)
 

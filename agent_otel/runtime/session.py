@@ -117,7 +117,7 @@ class Session:
                 judged = (draft.result if draft else self._given) if guards else None
                 ending.interrupt(run, draft, error, judged)
                 if run.is_durable:  # Even if nothing else is left to save.
-                    run.journal.add(run.ledger.total())
+                    run.journal.mark_failed()
             if run.watcher.failure(error) is None:
                 paused = self._loop and run.state.pending()
                 run.result = run.outcome(StopReason.APPROVAL if paused else StopReason.ABANDONED)

@@ -138,6 +138,8 @@ class Run:
         """False if model calls may be missing: their spans were lost, or nothing traced them."""
         if self.in_partial_trace or not (is_ours(self.span) or self.model_calls):
             return False
+        if any(s.attributes.get(names.USAGE_PARTIAL) for run in self.family for s in run.attempts):
+            return False
         if self.status == "unfinished":
             # A killed process loses its last spans. Only in a tool is it known to have bought
             # nothing more, and only a first attempt has no earlier ones to account for.

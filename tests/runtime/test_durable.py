@@ -7,6 +7,7 @@ import itertools
 import pytest
 
 from agent_otel import (
+    Agent,
     AlreadyDecided,
     Budget,
     BudgetExceeded,
@@ -19,7 +20,7 @@ from agent_otel import (
     tool,
 )
 from agent_otel.sql import SQLStore
-from agent_otel.testing import call, reply
+from agent_otel.testing import ScriptedModel, call, reply
 from agent_otel.traces.arrange import traces_of
 from agent_otel.traces.assemble import read_runs
 from agent_otel.traces.sdk import from_sdk
@@ -158,6 +159,83 @@ async def test_an_attempt_links_to_one_that_died_in_its_first_request(traces):
     first, second = traces.all("invoke_agent support")
     assert [link.context.span_id for link in second.links] == [first.context.span_id]
     assert left[0].texts() == [message.text for message in result.messages] == ["go", "Hi."]
+
+
+def is_partial(spans):
+    """Whether the last attempt's span says that a request may be missing."""
+    *_, own = (span for span in spans if span.name == "invoke_agent support")
+    return own.attributes.get("agent_otel.usage.partial", False)
+
+
+@pytest.mark.parametrize("handoff", [False, True])
+async def test_a_death_in_any_request_and_in_no_tool_makes_the_total_partial(traces, handoff):
+    """Each request and each tool notes what a kill would leave, in each attempt that follows."""
+    deaths = []
+
+    def note(in_request):
+        deaths.append((store.copy(), traces.spans[begun:], in_request))
+
+    def answering(name, *calls):
+        def answer(request):
+            note(in_request=True)
+            done = len(told(request.messages))
+            return reply(calls[done] if done < len(calls) else "Done.", usage=Usage(100, 10))
+
+        return Agent(ScriptedModel(answer), name=name, tools=[pay])
+
+    async def pay() -> str:
+        note(in_request=False)
+        return "paid"
+
+    clerk = answering("clerk", call("pay")).as_tool(handoff=handoff)
+    support = answering("support", call("pay"), call("clerk", prompt="x"))
+
+    async def attempt(left):
+        nonlocal store, begun
+        store, begun = left, len(traces.spans)
+        deaths.clear()
+        agent = support.replace(tools=[pay, clerk], conversation_store=store)
+        assert (await agent.run("go", **ONCE)).usage.input_tokens
+        return list(deaths), traces.spans[begun:]
+
+    store = begun = None
+    for left, before, first in (await attempt(JsonStore()))[0]:
+        later, spans = await attempt(left)
+        [run] = read_runs(traces_of(map(from_sdk, before + spans)))
+        assert is_partial(spans) == first == (run.totals.input_tokens.total is None)
+        for left_again, _, second in later:
+            assert is_partial((await attempt(left_again))[1]) == (first or second)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.parametrize("overtaken", [False, True])
+async def test_a_failure_is_told_from_a_death(traces, steps, dies, overtaken):
+    store, left = JsonStore(), []
+
+    def fail(request):
+        left.append(store.copy())
+        raise overloaded()
+
+    with pytest.raises(ProviderError):
+        await durable(store, *[call("add", a=1, b=1)] * steps, fail).run("go", **ONCE)
+    agent = durable(left[0] if dies else store, "Hello.", "Done.")
+    if overtaken:
+        await agent.run("Anyone?", conversation_id="c")
+    await agent.run("go", **ONCE)
+    assert is_partial(traces.spans) == dies
+
+
+async def test_a_pause_is_no_death_but_the_request_after_a_denial_may_be_one(traces):
+    store, left = JsonStore(), []
+    script = [call("add", a=1, b=1), lambda request: left.append(store.copy()) or "Lost."]
+    tools = [tool(add, needs_approval=True)]
+    agent = durable(store, *script, tools=tools)
+    no = {(await agent.run("go", **ONCE)).pending_approvals[0].id: False}
+    await agent.run(decisions=no, **ONCE)
+    assert not is_partial(traces.spans) and "partial" not in "".join(store.saves)
+    await durable(left[0], "No.", tools=tools).run(decisions=no, **ONCE)
+    assert is_partial(traces.spans)
 
 
 async def test_whichever_spans_a_kill_loses_a_total_is_right_or_unknown(traces):

@@ -198,6 +198,7 @@ class Watcher:
             names.TOTAL_INPUT_TOKENS: usage.input_tokens,
             names.TOTAL_OUTPUT_TOKENS: usage.output_tokens,
             names.EARLIER_INPUT_TOKENS: earlier and earlier.usage.input_tokens,
+            names.USAGE_PARTIAL: True if earlier and earlier.partial else None,
             names.TOTAL_COST: spent.whole_cost,
             names.FAILOVER_COUNT: self._failovers,
             names.FAILOVER_SKIPPED: tuple(self._skipped) or None,
