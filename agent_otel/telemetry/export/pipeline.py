@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import functools
 import logging
+import sys
+import warnings
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -48,6 +50,12 @@ class Pipeline:
         atexit.register(self._shut_down)
         longest = collectors.DRAIN_SECONDS + collectors.STALL_SECONDS
         exits.before_abrupt_exit(self._last_flush, longest)
+        if "multiprocessing.forkserver" in sys.modules:
+            # The fork server imports the main module, and so may get here. Our threads begin anew
+            # in each child, but under `-W error` Python's warning about them would end the server.
+            warnings.filterwarnings(
+                "ignore", ".* is multi-threaded", DeprecationWarning, r"multiprocessing\.forkserver"
+            )
 
     def write_to(self, file: Path) -> None:
         provider = trace.get_tracer_provider()
