@@ -26,6 +26,7 @@ from agent_otel.runtime.watch.spans import ToolSpan
 from agent_otel.runtime.watch.watcher import Audience, Privacy, Watcher
 from agent_otel.schema.output import OutputSchema
 from agent_otel.telemetry import attributes as names, spans
+from agent_otel.telemetry.setup import inherit
 
 
 class RunOptions(TypedDict, total=False):
@@ -94,6 +95,7 @@ class Run:
         channel: Channel | None = None,
         delegated: bool = False,
     ) -> None:
+        inherit()  # Before the clock starts.
         self.config = config
         self.prompt = prompt
         self.channel = channel

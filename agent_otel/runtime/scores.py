@@ -14,6 +14,7 @@ from agent_otel.runtime.watch.watcher import Origin, Privacy
 from agent_otel.telemetry import attributes as names, content, spans
 from agent_otel.telemetry.guards import harmless
 from agent_otel.telemetry.redaction import Redact
+from agent_otel.telemetry.setup import inherit
 
 _log = logging.getLogger("agent_otel")
 
@@ -44,6 +45,7 @@ def score(
         names.EVALUATION_VALUE: None if value is None else _number(value),
         names.EVALUATION_LABEL: None if label is None else str(label),
     }
+    inherit()
     writer = _content_of(origin, redact) if explanation else None
     _write(origin, spans.caller_attributes(known), writer, explanation)
 

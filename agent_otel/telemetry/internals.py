@@ -1,4 +1,4 @@
-"""Every use of a private part of OpenTelemetry. None has a public route, and each has a test."""
+"""Every use of another library's private parts. None has a public route, and each has a test."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,12 @@ def import_sdk() -> None:
 def is_placeholder(provider: metrics.MeterProvider) -> bool:
     """Whether this is what the API hands out until a global meter provider is set."""
     return isinstance(provider, _ProxyMeterProvider)
+
+
+def process_config() -> dict[str, Any]:
+    """What `multiprocessing` copies to each process that this one starts. It is not imported."""
+    process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+    return getattr(process, "_config", {})
 
 
 def start_untraced_thread(name: str, work: Callable[[], None]) -> threading.Thread:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from agent_otel.core.errors import ConfigurationError
-from agent_otel.telemetry import internals
-from agent_otel.telemetry.export import flushing, settings
+from agent_otel.telemetry import content, internals, workers
+from agent_otel.telemetry.guards import harmless
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _lock = threading.Lock()
 _pipeline: Pipeline | None = None
+_exports: list[workers.Export] = []
+"""The calls that a worker repeats."""
 
 
 def setup(
@@ -33,30 +35,58 @@ def setup(
 
     A provider that the application has set stays as it is, and a second call adds no second
     exporter. `redact` rewrites captured content, whoever exports it. Spans are appended to `file`
-    as OTLP JSON Lines, and then go to a receiver only if a variable names one.
+    as OTLP JSON Lines, and then go to a receiver only if a variable names one. Workers that
+    `multiprocessing` starts later inherit all three, and get a pickled copy of `redact`.
 
     Returns the global tracer provider, to add span processors to, if it is the SDK's.
     """
-    global _pipeline
     internals.import_sdk()
     from opentelemetry.sdk.trace import TracerProvider
 
-    from agent_otel.telemetry.export.pipeline import Pipeline
-
-    path = None if file is None else _writable(Path(file))
+    path = None if file is None else str(_writable(Path(file)))
     if redact is not None:
         if not callable(redact):
             raise ConfigurationError("redact must be a function from str to str.")
-        from agent_otel.telemetry import content
-
         content.default_redact = redact
-    if not settings.sdk_disabled():
-        with _lock:
-            _pipeline = _pipeline or Pipeline(service_name, to_file=file is not None)
-            if path:
-                _pipeline.write_to(path)
+    with _lock:
+        try:
+            _export(service_name, path)
+        finally:
+            workers.hand_down(_exports)
     provider = trace.get_tracer_provider()
     return provider if isinstance(provider, TracerProvider) else None
+
+
+def inherit() -> None:
+    """In a worker, repeat the parent's `setup()` once. One that has its own takes only `redact`."""
+    if workers.received():
+        with _lock:
+            if received := workers.received():
+                exports, _ = received
+                if not (_pipeline or _has_provider()):
+                    for export in exports:
+                        harmless(_export)(*export)
+                workers.hand_down(_exports or exports)
+
+
+def _export(service_name: str | None, path: str | None) -> None:
+    global _pipeline
+    internals.import_sdk()
+    from agent_otel.telemetry.export import settings
+    from agent_otel.telemetry.export.pipeline import Pipeline
+
+    if settings.sdk_disabled():
+        return
+    # Beside the application's provider we call no receiver, so its workers must not either.
+    if (path or not _has_provider()) and (service_name, path) not in _exports:
+        _exports.append((service_name, path))
+    _pipeline = _pipeline or Pipeline(service_name, to_file=path is not None)
+    if path:
+        _pipeline.write_to(Path(path))
+
+
+def _has_provider() -> bool:
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def flush(timeout: float = 5.0) -> bool:
@@ -65,6 +95,8 @@ def flush(timeout: float = 5.0) -> bool:
     False means that time ran out, or that something was lost since the last flush. For a provider
     that the application set, the answer is that of its own `force_flush`.
     """
+    from agent_otel.telemetry.export import flushing
+
     ours = [collector.flush for collector in _pipeline.collectors] if _pipeline else []
     return flushing.flush(ours, timeout)
 

@@ -1,4 +1,6 @@
-"""Other people's providers, and the private parts of the SDK that are relied on."""
+"""Other people's providers, and the private parts of libraries that are relied on."""
+
+import multiprocessing
 
 import pytest
 from opentelemetry import metrics, trace
@@ -25,6 +27,13 @@ def test_instrumented_clients_leave_our_threads_alone():
 
     internals.start_untraced_thread("test", look).join()
     assert seen == [False]
+
+
+def test_a_new_process_has_a_copy_of_this_ones_config(monkeypatch):
+    monkeypatch.setitem(internals.process_config(), "test", "handed down")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        source = "__import__('multiprocessing').current_process()._config['test']"
+        assert pool.apply(eval, [source]) == "handed down"
 
 
 def test_a_provider_made_while_the_sdk_is_off_can_be_turned_on(monkeypatch):
