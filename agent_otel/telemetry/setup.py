@@ -36,7 +36,7 @@ def setup(
     A provider that the application has set stays as it is, and a second call adds no second
     exporter. `redact` rewrites captured content, whoever exports it. Spans are appended to `file`
     as OTLP JSON Lines, and then go to a receiver only if a variable names one. Workers that
-    `multiprocessing` starts later inherit all three, and get a pickled copy of `redact`.
+    `multiprocessing` starts later inherit all but `redact`, and withhold text in its place.
 
     Returns the global tracer provider, to add span processors to, if it is the SDK's.
     """
@@ -58,7 +58,7 @@ def setup(
 
 
 def inherit() -> None:
-    """In a worker, repeat the parent's `setup()` once. One that has its own takes only `redact`."""
+    """In a worker that has no provider of its own, repeat the parent's `setup()` once."""
     if workers.received():
         with _lock:
             if received := workers.received():

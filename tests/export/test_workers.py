@@ -11,6 +11,10 @@ from tests.export.servers import RUN, python
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM and fork")
 
+WARNING = (
+    "This worker withholds captured text, since it lacks its parent's redact function. "
+    "Call setup(redact=) in the worker, as a pool's initializer."
+)
 OPENING = """
 import multiprocessing, os, sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -30,9 +34,13 @@ def setup(*args, **options):
     import agent_otel
     agent_otel.setup(*args, **options)
 
-class Mask(list):
-    def __call__(self, text):
-        return "card ####" if any(secret in text for secret in self) else text
+SECRETS = []
+
+def mask(text):
+    return "card ####" if any(secret in text for secret in SECRETS) else text
+
+if __name__ == "__main__":
+    SECRETS.append("4111")
 """
 
 
@@ -69,8 +77,7 @@ def test_spans_and_metrics_arrive_however_a_pool_ends(script, receiver, method):
             ask(name)
 
         if __name__ == "__main__":
-            setup("shop", redact=(mask := Mask()))
-            mask.append("4111")
+            setup("shop", redact=mask)
             context = get_context({method!r})
             with context.Pool(1) as ended, context.Pool(1) as closed:
                 with ProcessPoolExecutor(1, context) as executor:
@@ -82,9 +89,10 @@ def test_spans_and_metrics_arrive_however_a_pool_ends(script, receiver, method):
         """,
         "-Wignore:This process",
     )
-    assert done.stderr == ""
     runs = {"ended": 1, "closed": 1, "executor": 5}
-    assert prompts(receiver) == dict.fromkeys(runs, ("shop", "card ####"))
+    text, warnings = ("card ####", set()) if method == "fork" else ("<withheld>", {WARNING})
+    assert set(done.stderr.splitlines()) == warnings
+    assert prompts(receiver) == dict.fromkeys(runs, ("shop", text))
     assert len(receiver.names) == len(RUN) * 7
     assert runs == {
         pair.value.string_value: point.count
@@ -109,7 +117,7 @@ def test_a_grandchild_scores_into_the_file_and_its_parent_imports_nothing(script
 
         if __name__ == "__main__":
             os.chdir({str(tmp_path)!r})
-            setup(file="traces.jsonl", redact=Mask(["4111"]))
+            setup(file="traces.jsonl", redact=mask)
             os.chdir("..")
             work(between, dict(ask().origin))
         """
@@ -117,10 +125,10 @@ def test_a_grandchild_scores_into_the_file_and_its_parent_imports_nothing(script
     lines = (tmp_path / "traces.jsonl").read_bytes().splitlines()
     spans = [span for line in lines for span in parse_spans(line)]
     assert Counter(span.name for span in spans) == Counter([*RUN, "score tone"])
-    assert "card ####" in [span.attributes.get("gen_ai.evaluation.explanation") for span in spans]
+    assert "<withheld>" in [span.attributes.get("gen_ai.evaluation.explanation") for span in spans]
 
 
-def test_a_workers_own_setup_or_provider_stays_and_is_redacted(script, receiver):
+def test_a_workers_own_setup_or_provider_stays_and_leaks_nothing(script, receiver):
     done = script(
         """
         def named(name, redact):
@@ -136,14 +144,17 @@ def test_a_workers_own_setup_or_provider_stays_and_is_redacted(script, receiver)
             assert not hasattr(metrics.get_meter_provider(), "force_flush")
 
         if __name__ == "__main__":
-            setup("shop", redact=Mask(["4111"]))
+            setup("shop", redact=mask)
             work(named, "inherited", None)
             work(named, "own", str.upper)
             work(own_provider)
         """
     )
-    assert prompts(receiver) == {"inherited": ("other", "card ####"), "own": ("other", "CARD 4111")}
-    assert "card ####" in done.stdout and "card 4111" not in done.stdout
+    assert prompts(receiver) == {
+        "inherited": ("other", "<withheld>"),
+        "own": ("other", "CARD 4111"),
+    }
+    assert "<withheld>" in done.stdout and "card 4111" not in done.stdout
 
 
 def test_a_parent_with_its_own_provider_has_no_worker_call_a_receiver(script, receiver):
@@ -160,35 +171,16 @@ def test_a_parent_with_its_own_provider_has_no_worker_call_a_receiver(script, re
     assert receiver.headers == []
 
 
-def test_a_redactor_that_does_not_arrive_withholds_the_text(script, receiver):
-    done = script(
-        """
-        if __name__ == "__main__":
-            def guarded(text):
-                return text
-
-            for name, redact in {"lambda": lambda text: text, "guarded": guarded}.items():
-                setup("shop", redact=redact)
-                work(ask, name)
-        """
-    )
-    assert prompts(receiver) == dict.fromkeys(["lambda", "guarded"], ("shop", "<withheld>"))
-    assert "card" not in str(receiver.spans)
-    unpickled, unloaded = done.stderr.splitlines()
-    assert "pickling it raised PicklingError. Define it" in unpickled
-    assert "loading it raised AttributeError. Define it" in unloaded
-
-
-def test_a_fork_server_that_ran_setup_and_an_agent_still_takes_the_redactor(script, receiver):
+def test_a_fork_server_that_ran_setup_and_an_agent_still_withholds_text(script, receiver):
     done = script(
         """
         setup("shop")
         ask("imported")
         if __name__ == "__main__":
-            setup(redact=Mask(["4111"]))
+            setup(redact=mask)
             work(ask)
         """,
         "-Werror",
     )
-    assert done.stderr == ""
-    assert prompts(receiver)["support"] == ("shop", "card ####")
+    assert done.stderr.splitlines() == [WARNING]
+    assert prompts(receiver)["support"] == ("shop", "<withheld>")
