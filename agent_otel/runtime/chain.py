@@ -251,8 +251,15 @@ class Chain:
         while True:
             since, call.in_flight = time_ns(), True
             try:
-                reply = await _complete(link, request)
+                try:
+                    reply = await link.model.complete(request)
+                except network_errors() as error:
+                    raise ProviderError(str(error), code=network_code(error)) from error
+            except ConfigurationError as problem:
+                link.problem = problem
+                raise
             except ProviderError as error:
+                _name(error, link.model)
                 call.in_flight = False
                 if error.billed and (error.billed.input_tokens or error.billed.output_tokens):
                     call.bill(error.billed)
@@ -282,23 +289,9 @@ async def _noting(answer: Answer, layer: _Ask, request: ModelRequest) -> ModelRe
     return await layer(request)
 
 
-async def _complete(link: _Link, request: ModelRequest) -> ModelResponse:
-    try:
-        return await link.model.complete(request)
-    except ProviderError as error:
-        _name(error, link.model)
-        raise
-    except ConfigurationError as problem:
-        link.problem = problem
-        raise
-    except network_errors() as error:
-        raise _name(ProviderError(str(error), code=network_code(error)), link.model) from error
-
-
-def _name(error: ProviderError, model: Model) -> ProviderError:
+def _name(error: ProviderError, model: Model) -> None:
     error.provider = error.provider or model.provider
     error.model = error.model or model.model
-    return error
 
 
 def _all_failed(errors: list[ProviderError]) -> AllModelsFailed:

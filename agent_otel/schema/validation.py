@@ -94,7 +94,8 @@ def reading_json_text[T](convert: Callable[[Any], T], schema: Json) -> Callable[
 def finite_json(value: Any, schema: Json) -> bytes:
     """The value's JSON. "NaN" is refused as a number, since it passes every `x > limit` guard."""
     data = codec.encode(value)
-    if _NOT_FINITE.search(data):
+    lower = data.lower()
+    if (b"nan" in lower or b"inf" in lower) and _NOT_FINITE.search(data):
         _map_strings(value, [schema], schema, "$", _finite)
     return data
 

@@ -66,7 +66,6 @@ class Tracing:
         name: str,
         attributes: codec.Json,
         kind: SpanKind = SpanKind.INTERNAL,
-        *,
         since: int | None = None,
         links: Sequence[Link] | None = None,
     ) -> Span | None:
@@ -76,7 +75,7 @@ class Tracing:
             parent = trace.set_span_in_context(trace.INVALID_SPAN, outer)
         try:
             first = self.common | attributes
-            otel = self.tracer.start_span(name, parent, kind, first, links, start_time=since)
+            otel = self.tracer.start_span(name, parent, kind, first, links, since)
             recording = otel.is_recording()
             if content := self.content if recording else None:
                 content.span_started(otel.get_span_context().trace_id, first)

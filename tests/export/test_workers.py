@@ -171,7 +171,7 @@ def test_a_parent_with_its_own_provider_has_no_worker_call_a_receiver(script, re
     assert receiver.headers == []
 
 
-def test_a_fork_server_that_ran_setup_and_an_agent_still_withholds_text(script, receiver):
+def test_a_fork_server_that_ran_setup_and_an_agent_withholds_text(script, receiver):
     done = script(
         """
         setup("shop")

@@ -80,8 +80,6 @@ class _Call(msgspec.Struct):
 
 
 class ChatDecoder(StreamDecoder):
-    _named: _Chunk | None = None
-    _answered = False
     _refused = False
     _finish_reason: str | None = None
     _usage: Json | None = None
@@ -92,6 +90,8 @@ class ChatDecoder(StreamDecoder):
     def __init__(self, wire: Format, deltas: Deltas) -> None:
         super().__init__(wire.decode, deltas)
         self._wire = wire
+        self._named: _Chunk | None = None
+        self._is_plain = self._answered = False
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._details: list[Json] = []
@@ -100,11 +100,11 @@ class ChatDecoder(StreamDecoder):
 
     def read(self, data: bytes) -> ModelResponse:
         """A plain reply."""
-        self.event(data, True)
-        self.finished = True
+        self.finished = self._is_plain = True
+        self.event(data)
         return self.response()
 
-    def event(self, data: bytes, whole: bool = False) -> None:
+    def event(self, data: bytes) -> None:
         try:
             chunk = _decode_chunk(data)
         except ValueError:
@@ -121,7 +121,7 @@ class ChatDecoder(StreamDecoder):
         for choice in chunk.choices or ():
             if choice.index and self._wire.options.get("n") not in (None, 1):
                 continue  # Only the first of several answers is the reply.
-            if delta := choice.message if whole else choice.delta:
+            if delta := choice.message if self._is_plain else choice.delta:
                 self._answered = True
                 if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                     self._take_reasoning(delta)
@@ -133,7 +133,7 @@ class ChatDecoder(StreamDecoder):
                         self._take_blocks(content)
                 if delta.tool_calls:
                     for piece in delta.tool_calls:
-                        self._take_call(piece, whole)
+                        self._take_call(piece)
                 if delta.refusal or delta.extra_content or delta.executed_tools:
                     self._take_rest(delta)
             if choice.finish_reason or choice.error:
@@ -189,14 +189,14 @@ class ChatDecoder(StreamDecoder):
         for executed in delta.executed_tools or ():  # Groq sends each again with its output.
             self._executed[executed.get("index")] = executed
 
-    def _take_call(self, piece: Json, whole: bool) -> None:
+    def _take_call(self, piece: Json) -> None:
         function = piece.get("function") or {}
         name, arguments = function.get("name"), function.get("arguments")
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else codec.encode(arguments).decode()
         call_id, index = str(piece.get("id") or ""), piece.get("index")
         extra_content = piece.get("extra_content")
-        if whole:
+        if self._is_plain:
             self._calls.append(_Call(call_id, index, name or "", [arguments], extra_content))
             return
         if (call := self._continued(call_id, index, name, arguments)) is None:

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,10 +39,7 @@ class StreamDecoder(abc.ABC):
         self.decode = decode
         self.deltas = deltas
         self._has_arguments: dict[str, bool] = {}  # For each call that `deltas` was told of.
-
-    @functools.cached_property
-    def _events(self) -> SSEParser:
-        return SSEParser()
+        self._events = SSEParser()
 
     # For the sender.
 
