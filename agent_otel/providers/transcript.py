@@ -69,7 +69,8 @@ def _add_messages(wire: Format, encoded: Encoded, messages: Iterable[Message]) -
                 items[-1:] = joined
             else:
                 items.append(item)
-    raw_items += map(msgspec.Raw, map(codec.encode, items[len(raw_items) :]))
+    for item in items[len(raw_items) :]:
+        raw_items.append(msgspec.Raw(codec.encode(item)))
 
 
 class _Transcript:

@@ -48,12 +48,12 @@ class Answer:
     """A step's answer. `target` and `prefix` are None if middleware gave it with no request."""
 
     response: ModelResponse
-    target: Target | None = None
-    prefix: Prefix | None = None
 
     def __init__(self, request: ModelRequest) -> None:
         self.request = request
         """As the model, or else the innermost middleware, got it."""
+        self.target: Target | None = None
+        self.prefix: Prefix | None = None
 
 
 class _Link:
@@ -153,11 +153,13 @@ class Chain:
 
     def _take(self, waiting: list[_Link]) -> tuple[_Link, bool]:
         """Remove the first model that is not cooling down, or failing that, the first."""
-        for position, link in enumerate(waiting):
+        cooling: list[Model] = []
+        for link in waiting:
             if breaker.admit(link.circuit, self):
-                for cooling in waiting[:position]:
-                    self._run.watcher.skipped(cooling.model.provider, cooling.model.model)
-                return waiting.pop(position), True
+                for model in cooling:
+                    self._run.watcher.skipped(model.provider, model.model)
+                return waiting.pop(len(cooling)), True
+            cooling.append(link.model)
         return waiting.pop(0), False
 
     def _skip(self, link: _Link, problem: ConfigurationError) -> None:

@@ -1,6 +1,7 @@
 """Whoever waits for a run: a plain caller, a stream's reader, or the parent of a sub-agent."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
+from typing import Any
 
 import msgspec
 
@@ -51,8 +52,8 @@ class Consumer:
     def is_stopped(self) -> bool:
         return self._stopper is not None and self._stopper.stopped
 
-    def unless_stopped[T](self, start: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        return self._stopper.unless_stopped(start) if self._stopper else start()
+    def unless_stopped[T](self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        return self._stopper.unless_stopped(work) if self._stopper else work
 
     def next_answer(self, output: OutputSchema | None) -> AnswerStream | None:
         """Get ready for a step's answer. The text of one that is validated waits for `show`."""

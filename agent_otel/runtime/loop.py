@@ -3,8 +3,6 @@
 It reads the run's state, does one thing, and adds to the journal.
 """
 
-import functools
-import itertools
 from typing import Any
 
 from agent_otel.core.errors import ContextOverflow, StepLimitReached
@@ -91,21 +89,20 @@ class Loop:
 
     async def _ask(self) -> ModelAnswered:
         """One answer, from a history that is compacted if it is too long."""
-        stream = self._consumer.next_answer(self._config.run.output)
-        ask = functools.partial(self._chain.ask, self._request, stream)
-        for tries in itertools.count(1):
+        consumer, tries = self._consumer, 0
+        stream = consumer.next_answer(self._config.run.output)
+        while True:
+            tries += 1
             try:
-                answer = await self._consumer.unless_stopped(ask)
+                answer = await consumer.unless_stopped(self._chain.ask(self._request, stream))
             except ContextOverflow as overflow:
-                shrink = functools.partial(self._compactor.after, overflow, tries)
-                if not await self._consumer.unless_stopped(shrink):
+                if not await consumer.unless_stopped(self._compactor.after(overflow, tries)):
                     raise
                 continue
             was_cut = answer.response.finish_reason == "length"
             if not (was_cut and tries == 1 and self._chain.can_restart(stream)):
                 break
-            shrink = functools.partial(self._compactor.after_cut, answer.response)
-            if not await self._consumer.unless_stopped(shrink):
+            if not await consumer.unless_stopped(self._compactor.after_cut(answer.response)):
                 break
         self.offer = offer = self.planner.offer(answer.request.tools)
         response, target = call_ids.made_distinct(answer.response, self._run, offer), answer.target
@@ -126,7 +123,8 @@ class Loop:
         )
 
     async def _request(self, model: Model) -> ModelRequest:
-        await self._compactor.before(model)
+        if due := self._compactor.due(model):
+            await self._compactor.compact(model, *due)
         return self.planner.request(model, self._consumer.stream)
 
     async def _call_tools(self, step: StepSpan, may_end: bool = True) -> RunResult[Any] | None:

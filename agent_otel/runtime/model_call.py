@@ -21,12 +21,6 @@ _CACHE_SECONDS = 300
 
 
 class ModelCall:
-    _usage = NO_USAGE
-    _cost: float | None = None
-    in_flight = True
-    """A request is under way, so the provider may bill for it whatever happens."""
-    response: ModelResponse | None = None
-
     def __init__(
         self, run: Run, target: Target, request: ModelRequest, stream: AnswerStream | None = None
     ) -> None:
@@ -34,6 +28,11 @@ class ModelCall:
         self._target = target
         self._request = request
         self._stream = stream
+        self._usage = NO_USAGE
+        self._cost: float | None = None
+        self.in_flight = True
+        """A request is under way, so the provider may bill for it whatever happens."""
+        self.response: ModelResponse | None = None
 
     def bill(
         self, usage: Usage, model: str | None = None, tier: str | None = None, cut_off: bool = False

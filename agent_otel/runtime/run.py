@@ -238,12 +238,6 @@ class Run:
 class RunningCall:
     """One tool call. An agent that starts inside it is its sub-agent."""
 
-    ended = cancelled = False
-    thread_left = False
-    """A thread under this call may still be working."""
-    outcome: str | None = None
-    """`unknown`, `cancelled` or `paused`, when it ended with no result."""
-
     def __init__(
         self,
         run: Run,
@@ -251,7 +245,6 @@ class RunningCall:
         arguments: Mapping[str, Any],
         tool: ToolDefinition | None,
         call_id: str | None = None,
-        *,
         key: str | None = None,
         deferred: bool = False,
         handoff: bool = False,
@@ -263,6 +256,11 @@ class RunningCall:
         self.call_id = call_id
         self.key = key or self.id
         self.handoff = handoff
+        self.ended = self.cancelled = False
+        self.thread_left = False
+        """A thread under this call may still be working."""
+        self.outcome: str | None = None
+        """`unknown`, `cancelled` or `paused`, when it ended with no result."""
         self._counted = counted
         self._described = (name, arguments, tool, call_id, deferred)
 

@@ -83,15 +83,15 @@ class Batch:
         if run.ledger.limited:  # All of them, or none.
             new = [job for group in groups for job in group if not (job.again or job.is_search)]
             run.ledger.check(tool_calls=len(new))
-        for position, group in enumerate(groups):
-            if position:
-                ran = groups[position - 1]
+        ran: list[_Job] = []
+        for group in groups:
+            if ran:
                 if run.consumer.is_stopped() or not all(job.state.finished for job in ran):
                     return
                 if group[0].is_handoff and self.ending():
                     self._journal.add(refusal(group[0].state.call, outcomes.NOT_RUN))
                     return
-            await self._run_together(group)
+            await self._run_together(ran := group)
 
     def _will_run(self, job: _Job) -> bool:
         """Finish a call that was denied, or that an earlier process began and cannot repeat."""
@@ -177,10 +177,10 @@ class Batch:
             codec.to_builtins(call.arguments) if run.watcher.hearers else call.arguments,
             tool,
             call.id,
-            key=each.key,
-            deferred=call.name in self._offer.deferred,
-            handoff=job.is_handoff,
-            counted=job.again,
+            each.key,
+            call.name in self._offer.deferred,
+            job.is_handoff,
+            job.again,
         )
         timer = asyncio.timeout(tool.timeout) if tool and tool.timeout else None
         try:

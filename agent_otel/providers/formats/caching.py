@@ -86,11 +86,11 @@ def with_last_marked(tools: Iterable[Json], mark: Json) -> list[Json]:
 
 def key(request: ModelRequest) -> str:
     """Sends requests whose prompts start alike to the machine that has that start cached."""
-    if first := next(iter(request.tools.loaded), None):
-        return _digest(first.name + first.description)
+    if tools := request.tools.loaded:
+        return _digest(tools[0].name, tools[0].description)
     return _digest((request.instructions or "")[:1000])
 
 
 @functools.lru_cache(maxsize=256)
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("".join(texts).encode(errors="replace")).hexdigest()[:32]

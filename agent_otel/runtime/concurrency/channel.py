@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from agent_otel.core.events import Event
@@ -87,8 +87,8 @@ class Channel:
             if wake:
                 wake()
 
-    async def unless_stopped[T](self, start: Callable[[], Awaitable[T]]) -> T:
-        """Await `start()`, but cancel it and raise `Stopped` as soon as the consumer says so."""
+    async def unless_stopped[T](self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work`, but cancel it and raise `Stopped` as soon as the consumer says so."""
         stopped, wake = signal()
         scope = asyncio.timeout(None)
 
@@ -102,11 +102,12 @@ class Channel:
             async with scope:
                 if self.stopped:
                     raise Stopped
-                return await start()
+                return await work
         except TimeoutError:
             if scope.expired():
                 raise Stopped from None
             raise
         finally:
+            work.close()  # It may not have begun.
             self._on_stop.discard(wake)
             stopped.remove_done_callback(cancel)  # A cycle, which would outlive the run.

@@ -38,6 +38,8 @@ class Target:
             self.labels[names.SERVER_ADDRESS] = location.address
             if location.port:
                 self.labels[names.SERVER_PORT] = location.port
+        self.span_name = f"chat {model}"
+        self.attributes = {**self.labels, **info.span_attributes}
 
 
 class ChatSpan:
@@ -58,7 +60,7 @@ class ChatSpan:
             shown = {"tool_choice": request.tool_choice, **options}
             watcher.emit(events.StartingStep(*self._event, request.messages, shown))
         if watcher.tracing:
-            attributes = {**target.labels, **target.info.span_attributes}
+            attributes = target.attributes.copy()
             if options:
                 attributes |= _sampling(options)
             if request.deltas:
@@ -69,7 +71,7 @@ class ChatSpan:
                 attributes[names.CACHE_BREAK] = cache_break
             if watcher.compacting and target.info.context_window:
                 attributes[names.CONTEXT_WINDOW] = target.info.context_window
-            self._span = watcher.tracing.start(f"chat {target.model}", attributes, SpanKind.CLIENT)
+            self._span = watcher.tracing.start(target.span_name, attributes, SpanKind.CLIENT)
         self._started = perf_counter()
 
     def retried(self, error: ProviderError, since: int, attempt: int, wait: float) -> None:

@@ -52,11 +52,6 @@ class StepSpan(msgspec.Struct, eq=False):
 class ToolSpan:
     """One tool call. `tool` is None when the model made its name up."""
 
-    span: spans.Span | None = None
-    result_length = 0
-    _result: Any = None
-    _seconds: float | None = None
-
     def __init__(
         self,
         watcher: Watcher,
@@ -70,6 +65,10 @@ class ToolSpan:
         self._watcher = watcher
         self._name = name if tool else "unknown"  # A name that the model made up is content.
         self._arguments = arguments
+        self.span: spans.Span | None = None
+        self.result_length = 0
+        self._result: Any = None
+        self._seconds: float | None = None
         self._event = (watcher.id, tool_invocation_id, tool, arguments, name, call_id)
         watcher.tool_calls += 1
         if watcher.tracing:
