@@ -78,6 +78,9 @@ class ClientTransfer:
     def header(self, name: str) -> str | None:
         return self.headers.get(name)
 
+    def arrived(self) -> None:
+        return None
+
     def body(self) -> AsyncIterable[bytes]:
         assert self._response is not None
         if self._response.is_stream_consumed:  # By a hook, or it is a mock's.

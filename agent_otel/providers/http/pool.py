@@ -10,7 +10,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Ma
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
+from aiohttp import hdrs
 from aiohttp.connector import Connection
+from multidict import CIMultiDict, istr
 from yarl import URL
 
 from agent_otel.providers.http import compression, internals, trust
@@ -56,6 +58,11 @@ class Pool:
         self.session.detach()
         for transport, known in self.connector.opened.items():
             internals.close_without_loop(transport, known.transport)
+
+
+def prepared(headers: Mapping[str, str]) -> Mapping[str, str]:
+    """Headers in the form that aiohttp would otherwise give them for each request."""
+    return CIMultiDict({istr(name): value for name, value in headers.items()})
 
 
 class _Transfer:
@@ -106,11 +113,15 @@ class _Transfer:
         self.header = response.headers.get
         return response.status
 
+    def arrived(self) -> bytes | None:
+        assert self._response is not None
+        content, is_packed = self._response.content, self.header(hdrs.CONTENT_ENCODING)
+        return content.read_nowait() if content.is_eof() and not is_packed else None
+
     def body(self) -> AsyncIterable[bytes]:
         assert self._response is not None
-        content = self._response.content
-        chunks = content.iter_any() if content.is_eof() else self._gathered(self._response)
-        return compression.unpacked(chunks, self.header("content-encoding"))
+        chunks = self._gathered(self._response)
+        return compression.unpacked(chunks, self.header(hdrs.CONTENT_ENCODING))
 
     async def _gathered(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         """A wake-up costs as much as a dozen deltas, so a very fast stream is read in batches."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -103,11 +102,12 @@ class Endpoint:
         }
         if self.url.login:
             sent["authorization"] = self.url.basic_auth
+        self.headers: Mapping[str, str] = sent
         if not route.http_client:
-            sent = {"user-agent": "agent-otel", **sent}
             # Now, before the chat span starts, so that the import is not the model's time.
-            importlib.import_module("agent_otel.providers.http.pool")
-        self.headers = sent
+            from agent_otel.providers.http import pool
+
+            self.headers = pool.prepared({"user-agent": "agent-otel", **sent})
 
     async def send(
         self, path: str, body: bytes, read: Callable[[bytes], ModelResponse], stream: Stream | None
@@ -144,6 +144,8 @@ class _Exchange(msgspec.Struct):
     _status: int | None = None
     _request_id: str | None = None
     _pieces: list[bytes] = []
+    _size: int = 0
+    _has_begun: bool = False
 
     async def run(self, watch: Watch) -> ModelResponse:
         route, transfer = self._endpoint.route, self._transfer
@@ -161,7 +163,14 @@ class _Exchange(msgspec.Struct):
                         context.detach(token)
                 if request_id := next(filter(None, map(transfer.header, _REQUEST_IDS)), None):
                     self._request_id = codec.clean(request_id)
-                await self._receive(silence, watch.loop.time)
+                silence.heard = silence.progressed = watch.loop.time()
+                if (body := transfer.arrived()) is not None:
+                    self._take(body, silence)
+                else:
+                    async for chunk in transfer.body():
+                        silence.heard = watch.loop.time()
+                        if not self._take(chunk, silence):
+                            break
         except transfer.failures as error:
             broken = self._broken(error, silence)
         finally:
@@ -180,31 +189,26 @@ class _Exchange(msgspec.Struct):
         object.__setattr__(reply, "raw", raw)  # It is frozen, but nobody else has it yet.
         return reply
 
-    async def _receive(self, silence: Silence, now: Callable[[], float]) -> None:
+    def _take(self, chunk: bytes, silence: Silence) -> bool:
+        """Take the next piece of the body. False once a refusal has said enough."""
         refused = (self._status or 0) >= 300
-        room = _MAX_ERROR_BYTES if refused else MAX_REPLY_BYTES
-        may_stream = None if refused else self._decoder
-        silence.heard = silence.progressed = now()
-        async for chunk in self._transfer.body():
-            silence.heard = now()
-            room -= len(chunk)
-            if room < 0:
-                if refused:
-                    return
-                message = f"The reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB."
-                raise ProviderError(message, code="reply_too_large")
-            if may_stream and (start := chunk.lstrip()):
-                # Servers ignore `stream` and mislabel bodies, but no stream starts as JSON does.
-                if not start.startswith((b"{", b"[")):
-                    self._stream = may_stream
-                    chunk = b"".join([*self._pieces, chunk])
-                may_stream = None
-            if self._stream:
-                self._feed(self._stream, chunk, silence)
-            else:
-                self._pieces.append(chunk)
-                if chunk.lstrip():  # Gateways keep a plain reply alive with blank space.
-                    silence.progressed = silence.heard
+        self._size += len(chunk)
+        if self._size > MAX_REPLY_BYTES:
+            message = f"The reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB."
+            raise ProviderError(message, code="reply_too_large")
+        if self._decoder and not (refused or self._has_begun) and (start := chunk.lstrip()):
+            self._has_begun = True
+            # Servers ignore `stream` and mislabel bodies, but no stream starts as JSON does.
+            if not start.startswith((b"{", b"[")):
+                self._stream = self._decoder
+                chunk = b"".join([*self._pieces, chunk])
+        if self._stream:
+            self._feed(self._stream, chunk, silence)
+        else:
+            self._pieces.append(chunk)
+            if chunk.lstrip():  # Gateways keep a plain reply alive with blank space.
+                silence.progressed = silence.heard
+        return not (refused and self._size > _MAX_ERROR_BYTES)
 
     def _feed(self, stream: Stream, chunk: bytes, silence: Silence) -> None:
         was_finished = stream.finished

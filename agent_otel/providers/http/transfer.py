@@ -37,8 +37,11 @@ class Transfer(Protocol):
 
     def header(self, name: str, /) -> str | None: ...
 
+    def arrived(self) -> bytes | None:
+        """The response's body, if all of it came with the headers and needs no unpacking."""
+
     def body(self) -> AsyncIterable[bytes]:
-        """The response's body, unpacked, in pieces of a bounded size."""
+        """Otherwise the body, unpacked, in pieces of a bounded size."""
 
     async def aclose(self) -> None:
         """Give the connection back, or hang up if the body was not read to its end."""
