@@ -77,7 +77,7 @@ class Sources:
         """What `digest` makes of the runs. For large files, one result from each process."""
         if not all(map(_can_be_read_twice, sources)):
             return [digest(stream_runs([self.traces(sources)]))]
-        alone = any(os.path.abspath(source).startswith(_OWN_FILES) for source in sources)
+        alone = any(map(_is_own_file, sources))
         shares = shares_of(
             sources, 1 if alone else min(os.process_cpu_count() or 1, _MOST_PROCESSES)
         )
@@ -128,6 +128,13 @@ class Sources:
         if not all(matches):  # The header is not quoted, since it may hold a key.
             raise ConfigurationError("Write a header as 'Name: value', in ASCII on one line.")
         return {match[1].lower(): match[2] for match in matches if match}
+
+
+def _is_own_file(path: str) -> bool:
+    if os.path.abspath(path).startswith(_OWN_FILES):
+        return True
+    folder = os.path.dirname(path)
+    return os.path.islink(path) and _is_own_file(os.path.join(folder, os.readlink(path)))
 
 
 def _can_be_read_twice(source: str) -> bool:

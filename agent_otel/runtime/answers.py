@@ -107,9 +107,9 @@ class Judge:
 
 
 def is_empty(answer: Message) -> bool:
-    parts = (part for part in answer.parts if not is_memo(part))
-    other_output = any(type(part) in (Attachment, Opaque) for part in parts)
-    return not (answer.text.strip() or other_output)
+    return not answer.text.strip() and not any(
+        type(part) in (Attachment, Opaque) and not is_memo(part) for part in answer.parts
+    )
 
 
 def read(schema: OutputSchema | None, answer: Message) -> Any:

@@ -78,14 +78,17 @@ class Planner:
     def is_last_step(self) -> bool:
         return self._run.journal.state.run.steps_used >= self._config.max_steps - 1
 
-    def request(self, model: Model, deltas: Deltas | None) -> ModelRequest:
-        view = self._run.journal.state.view()
+    def tools(self, model: Model) -> Toolset:
         if model is not self._last_model or self.toolbox.deferred:
-            self._last_model, self._tools = model, self._found.toolset(model, view)
+            self._last_model = model
+            self._tools = self._found.toolset(model, self._run.state.view())
             self._planned.add(self._tools)
-        tools = self._tools
+        return self._tools
+
+    def request(self, model: Model, deltas: Deltas | None) -> ModelRequest:
+        tools = self.tools(model)
         return ModelRequest(
-            view,
+            self._run.journal.state.view(),
             self.instructions,
             tools,
             self._tool_choice() if tools.loaded or tools.deferred or tools.hosted else None,

@@ -87,8 +87,10 @@ def test_the_processes_that_share_a_large_file_add_up(tmp_path, capsys):
     [group] = json.loads(python("-m", "agent_otel.cli", *arguments, env={}).stdout)["groups"]
     assert (group["count"], group["errors"], group["cost_usd"]) == (40, 1, 20)
     with open(tmp_path / "big.jsonl") as file:  # A file that only this process has.
-        assert main(["runs", f"/dev/fd/{file.fileno()}", *arguments[2:]]) == 0
-    assert json.loads(capsys.readouterr().out)["groups"] == [group]
+        (link := tmp_path / "link").symlink_to(f"/dev/fd/{file.fileno()}")
+        for path in (link, link.readlink()):
+            assert main(["runs", str(path), *arguments[2:]]) == 0
+            assert json.loads(capsys.readouterr().out)["groups"] == [group]
 
 
 def stuck_in_a_tool():

@@ -9,6 +9,7 @@ import gzip
 import json
 import logging
 import os
+import pickle
 import socket
 import socketserver
 import ssl
@@ -186,7 +187,8 @@ def all_of(error):
 async def test_models_share_a_connection_and_keep_no_cookies(serve):
     server = serve(lambda peer: peer.reply(headers="set-cookie: a=b\r\nX-Request-Id: r1\r\n"))
     for _ in range(3):
-        raw = (await agent(server.url.replace("127.0.0.1", "localhost")).run("Hi")).steps[0].raw
+        result = await agent(server.url.replace("127.0.0.1", "localhost")).run("Hi")
+    raw = pickle.loads(pickle.dumps(result)).steps[0].raw  # As from a worker process.
     assert (raw.status, raw.request_id, raw.headers["x-request-id"]) == (200, "r1", "r1")
     assert server.connections == 1
     assert "cookie" not in server.requests[-1][1]

@@ -8,6 +8,7 @@ from agent_otel import (
     AgentFailed,
     Attachment,
     RunContext,
+    StepCompleted,
     Tool,
     ToolCall,
     ToolError,
@@ -92,6 +93,28 @@ def test_any_other_exception_reaches_the_caller_unchanged(run, traces, error):
             chat m
             execute_tool fail ERROR
     """)
+
+
+@pytest.mark.parametrize("who", ["listener", "tool"])
+async def test_nothing_more_is_done_after_a_cancellation_that_nothing_waited_for(who):
+    acted = []
+
+    async def charge() -> str:
+        acted.append("charge")
+        task.cancel()
+        return "charged"
+
+    def listener(event):
+        if type(event) is StepCompleted:
+            acted.append("answer")
+            if who == "listener":
+                task.cancel()
+
+    agent = scripted(call("charge"), "Done.", tools=[charge], listeners=[listener])
+    task = asyncio.create_task(agent.run("go"))
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert acted == (["answer", "charge"] if who == "tool" else ["answer"])
 
 
 async def test_a_failure_cancels_async_siblings_and_keeps_sync_siblings_results(traces):

@@ -109,7 +109,7 @@ class _Transfer:
             proxy=_proxy_url(proxy) if proxy else None,
             ssl=trust.context() if secure else True,
         )
-        self.headers = _LazyHeaders(response.headers.copy())
+        self.headers = _LazyHeaders(response.headers)
         self.header = response.headers.get
         return response.status
 
@@ -155,6 +155,9 @@ class _LazyHeaders(Mapping[str, str]):
 
         pairs = self._raw.items()  # aiohttp keeps the bytes that are no UTF-8 as surrogates.
         return httpx.Headers([(n.encode(), v.encode(errors="surrogateescape")) for n, v in pairs])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LazyHeaders, (CIMultiDict(self._raw),)  # aiohttp's view cannot be pickled.
 
     def __getitem__(self, name: str) -> str:
         return self._parsed[name]

@@ -125,14 +125,13 @@ class Compactor:
         return counted and counted + size(state.view()[last.prefix.length :]) // BYTES_PER_TOKEN
 
     def _measure(self, model: Model) -> _Measure:
-        request, task = self._planner.request(model, None), self._run.state.task
-        cache = request.tools.cache
-        if _Measure not in cache:
-            tools = [(t.name, t.description, t.parameters) for t in request.tools.loaded]
-            cache[_Measure] = len(codec.encode(tools))
-        prompt = size(filter(None, [task]))
-        rest = size(request.messages) - prompt
-        fixed = cache[_Measure] + stubs.length(request.instructions or "") + prompt
+        tools, state = self._planner.tools(model), self._run.state
+        if _Measure not in tools.cache:
+            listed = [(t.name, t.description, t.parameters) for t in tools.loaded]
+            tools.cache[_Measure] = len(codec.encode(listed))
+        prompt = size([state.task]) if state.task else 0
+        rest = size(state.view()) - prompt
+        fixed = tools.cache[_Measure] + stubs.length(self._planner.instructions or "") + prompt
         estimate = (fixed + rest) // BYTES_PER_TOKEN
         # A count may add up several requests, as when a provider ran searches, so it is bounded.
         return _Measure(min(self._reported_tokens() or estimate, 3 * estimate), fixed, rest)
