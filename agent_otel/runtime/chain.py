@@ -255,6 +255,8 @@ class Chain:
             try:
                 try:
                     reply = await link.model.complete(request)
+                except ProviderError:  # It may be a `TimeoutError` too.
+                    raise
                 except network_errors() as error:
                     raise ProviderError(str(error), code=network_code(error)) from error
             except ConfigurationError as problem:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any
 
@@ -121,13 +121,14 @@ class Batch:
         return [*groups, handoffs[:1]] if handoffs else groups
 
     async def _run_together(self, group: list[_Job]) -> None:
-        journal = self._journal
+        journal, loop = self._journal, asyncio.get_running_loop()
         for job in group:
             if not job.is_search:
                 self._mark_started(job)
         try:
             await journal.save()  # If the process dies now, the next run knows what was tried.
-            await _side_by_side([self._settle(job) for job in group])
+            # Not eagerly: with an instant model, only here can a timeout or a stop get through.
+            await _all_of([loop.create_task(self._settle(job)) for job in group])
             if self._error is not None:
                 raise self._error
         finally:
@@ -292,23 +293,14 @@ def _is_sequential(job: _Job) -> bool:
     return job.tool is not None and job.tool.sequential
 
 
-async def _side_by_side(calls: list[Coroutine[Any, Any, None]]) -> None:
-    """Each gets a task. A cancellation is passed on to them, and raised once all have ended."""
+async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
+    """A cancellation is passed on to the tasks, and raised once they have all ended."""
     waiter = asyncio.current_task()
     assert waiter
-    before, tasks = waiter.cancelling(), [_start(call, waiter) for call in calls]
+    before = waiter.cancelling()
     await (tasks[0] if len(tasks) == 1 else asyncio.gather(*tasks, return_exceptions=True))
-    if waiter.cancelling() > before:
-        await asyncio.sleep(0)  # If no task had to wait, it has yet to be delivered.
-        raise asyncio.CancelledError  # A lone task took it and ended without raising.
-
-
-def _start(call: Coroutine[Any, Any, None], waiter: asyncio.Task[Any]) -> asyncio.Task[None]:
-    """At once, unless a cancellation must reach it first or the application makes its own tasks."""
-    loop = waiter.get_loop()
-    if waiter.cancelling() or loop.get_task_factory():
-        return loop.create_task(call)
-    return asyncio.Task(call, loop=loop, eager_start=True)
+    if waiter.cancelling() > before:  # A lone task took it and ended without raising.
+        raise asyncio.CancelledError
 
 
 def _as_returned(content: str) -> Any:

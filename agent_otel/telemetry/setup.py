@@ -50,7 +50,10 @@ def setup(
         content.default_redact = redact
     with _lock:
         try:
-            _export(service_name, path)
+            # A worker that is given no more than a redactor still exports as its parent does.
+            inherited = () if service_name or path else _inherited()
+            for export in inherited or [(service_name, path)]:
+                _export(*export)
         finally:
             workers.hand_down(_exports)
     provider = trace.get_tracer_provider()
@@ -62,11 +65,14 @@ def inherit() -> None:
     if workers.received():
         with _lock:
             if received := workers.received():
-                exports, _ = received
-                if not (_pipeline or _has_provider()):
-                    for export in exports:
-                        harmless(_export)(*export)
-                workers.hand_down(_exports or exports)
+                for export in _inherited():
+                    harmless(_export)(*export)
+                workers.hand_down(_exports or received[0])
+
+
+def _inherited() -> tuple[workers.Export, ...]:
+    exports, _ = workers.received() or ((), False)
+    return () if _pipeline or _has_provider() else exports
 
 
 def _export(service_name: str | None, path: str | None) -> None:
@@ -77,8 +83,8 @@ def _export(service_name: str | None, path: str | None) -> None:
 
     if settings.sdk_disabled():
         return
-    # Beside the application's provider we call no receiver, so its workers must not either.
-    if (path or not _has_provider()) and (service_name, path) not in _exports:
+    # Workers would lack the sampler and the processors of a provider that the application set.
+    if (_exports or not _has_provider()) and (service_name, path) not in _exports:
         _exports.append((service_name, path))
     _pipeline = _pipeline or Pipeline(service_name, to_file=path is not None)
     if path:

@@ -157,14 +157,31 @@ def test_a_workers_own_setup_or_provider_stays_and_leaks_nothing(script, receive
     assert "<withheld>" in done.stdout and "card 4111" not in done.stdout
 
 
-def test_a_parent_with_its_own_provider_has_no_worker_call_a_receiver(script, receiver):
-    script(
+def test_a_worker_that_is_given_a_redactor_still_exports_as_its_parent(script, receiver, tmp_path):
+    done = script(
+        f"""
+        def start():
+            setup(redact=str.upper)
+
+        if __name__ == "__main__":
+            setup("shop", redact=mask, file={str(tmp_path / "traces.jsonl")!r})
+            with multiprocessing.Pool(1, start) as pool:
+                pool.apply(ask)
         """
+    )
+    assert done.stderr == ""
+    assert prompts(receiver) == {"support": ("shop", "CARD 4111")}
+    assert "CARD 4111" in (tmp_path / "traces.jsonl").read_text()
+
+
+def test_a_parent_with_its_own_provider_has_no_worker_call_a_receiver(script, receiver, tmp_path):
+    script(
+        f"""
         if __name__ == "__main__":
             from opentelemetry import trace
             from opentelemetry.sdk.trace import TracerProvider
             trace.set_tracer_provider(TracerProvider())
-            setup()
+            setup(file={str(tmp_path / "traces.jsonl")!r})
             work(ask)
         """
     )

@@ -117,6 +117,20 @@ async def test_nothing_more_is_done_after_a_cancellation_that_nothing_waited_for
     assert acted == (["answer", "charge"] if who == "tool" else ["answer"])
 
 
+async def test_a_run_that_never_has_to_wait_can_be_timed_out():
+    acted = []
+
+    async def charge(n: int) -> None:
+        acted.append(n)
+        deadline.reschedule(0)
+
+    agent = scripted(*[call("charge", n=n) for n in range(8)], "Done.", tools=[charge])
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(None) as deadline:
+            await agent.run("go")
+    assert acted == [0]
+
+
 async def test_a_failure_cancels_async_siblings_and_keeps_sync_siblings_results(traces):
     cancelled = threading.Event()
 

@@ -178,10 +178,10 @@ class ChatCompletions(Format):
         return fields
 
     def decode(self, body: Any) -> ModelResponse:
-        return self.read(codec.encode(body))
+        return ChatDecoder(self, UNHEARD).read(body)
 
     def read(self, data: bytes) -> ModelResponse:
-        return ChatDecoder(self, UNHEARD).read(data)
+        return self.decode(data)  # Straight into structs, which skip the fields that we ignore.
 
     def stream_decoder(self, deltas: Deltas) -> StreamDecoder:
         return ChatDecoder(self, deltas)

@@ -98,10 +98,13 @@ class ChatDecoder(StreamDecoder):
         self._calls: list[_Call] = []
         self._executed: dict[Any, Json] = {}
 
-    def read(self, data: bytes) -> ModelResponse:
-        """A plain reply."""
+    def read(self, body: Any) -> ModelResponse:
+        """A plain reply, parsed or as bytes."""
         self.finished = self._is_plain = True
-        self.event(data)
+        if type(body) is bytes:
+            self.event(body)
+        else:
+            self._take(msgspec.convert(body, _Chunk))
         return self.response()
 
     def event(self, data: bytes) -> None:
@@ -112,6 +115,9 @@ class ChatDecoder(StreamDecoder):
                 self.finished = True
                 return
             chunk = msgspec.convert(self.load(data), _Chunk)
+        self._take(chunk)
+
+    def _take(self, chunk: _Chunk) -> None:
         if chunk.usage or chunk.x_groq:
             self._usage = chunk.usage or chunk.x_groq.get("usage") or self._usage
         if chunk.error or (chunk.message and not chunk.choices):

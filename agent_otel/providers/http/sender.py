@@ -231,14 +231,14 @@ class _Exchange(msgspec.Struct):
             data = b"".join(self._pieces)
             return self._decoder.whole(codec.decode(data)) if self._decoder else self._read(data)
         except _MISSHAPEN as error:
-            body = None if self._stream else self._body()
+            body = None if self._stream else self._body(MAX_REPLY_BYTES)
             first = body[0] if isinstance(body, list) and body else body
             if isinstance(first, dict) and first.get("error"):
                 raise error_from(body) from None
-            raise _no_completion(error, body) from None
+            raise _no_completion(error, None if self._stream else self._body()) from None
 
-    def _body(self) -> Any:
-        data = b"".join(self._pieces)[:_MAX_ERROR_BYTES]
+    def _body(self, limit: int = _MAX_ERROR_BYTES) -> Any:
+        data = b"".join(self._pieces)[:limit]
         with contextlib.suppress(ValueError, RecursionError):
             return codec.decode(data)
         return data.decode(errors="replace")
