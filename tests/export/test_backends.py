@@ -1,4 +1,4 @@
-"""Opt-in tests against a real Tempo, Jaeger and Prometheus. docs/backends.md tells how to run them.
+"""Opt-in tests against a real Tempo, Jaeger and Prometheus. See docs/development.md.
 
 Each backend needs `AGENT_OTEL_TEST_<NAME>_URL`, its query API. Telemetry goes over HTTP to
 `AGENT_OTEL_TEST_<NAME>_OTLP_URL`, by default the Collector of `collector/compose.yaml`.
