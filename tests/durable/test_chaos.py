@@ -189,7 +189,10 @@ def test_every_run_finishes_and_nothing_that_was_saved_is_done_again(cluster):
     known = {name: t.total for name, t in zip(names, totals, strict=True) if t.total is not None}
     # No trace can tell of a last attempt that lost all its spans: the run shows as not completed.
     ended = {n for n, run in zip(names, runs, strict=True) if "completed" in stop_reasons(run)}
-    too_low = {name for name, total in known.items() if total < (used.get(name) or 0)}
+    billed = collections.Counter(
+        prefix + re.findall(r"(\d+) charge", prompt)[0] for (prompt, _), _ in cluster.model.bought
+    )
+    too_low = {name for name, total in known.items() if total < TOKENS * billed[name]}
     in_traces = sum(total.known for total in totals) // TOKENS
     print(f"{list(used.values()).count(None)} results of unknown usage")
     print(f"{len(runs)} runs and {in_traces:.0f} answers in traces")
