@@ -90,9 +90,13 @@ def test_a_stored_conversation_goes_on_to_ten_windows(traces, window, kind, path
 def test_a_reply_that_the_window_cuts_short_is_asked_for_again(traces, window, kind, path):
     model = kind("local", base_url=URL + path, api_key="none", options={"ignore_eos": True})
     agent = Agent(model, name="a", settings=SHORT, middleware=[ShortSummaries()])
-    history = [Message.user("Hello."), Message.assistant("word " * (window - 60))]
-    room = window - agent.run_sync("Go on.", history=history).usage.input_tokens
+    # The server's Messages API drops `ignore_eos`, so the text has to keep the model talking.
+    # After one word said two thousand times, its answer is empty.
+    line, prompt = " The dragon flew over the hills and the sea.", "Write a long story."
+    story = line * ((window - 60) // tokens(line))
+    history = [Message.user(prompt), Message.assistant(story)]
+    room = window - agent.run_sync(prompt, history=history).usage.input_tokens
 
     longer = agent.replace(settings=Settings(temperature=0, max_tokens=room + 10))
-    assert longer.run_sync("Go on.", history=history).steps[-1].usage.output_tokens == room + 10
+    assert longer.run_sync(prompt, history=history).steps[-1].usage.output_tokens == room + 10
     assert len(of(traces.events, HistoryCompacted)) == 1
