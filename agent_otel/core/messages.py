@@ -226,9 +226,12 @@ class Message:
         return [part for part in self.parts if type(part) is ToolCall]
 
 
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
 def legal_name(name: str) -> str:
     """The nearest name for a tool that providers accept."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
+    return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
 
 
 def new_call_id() -> str:

@@ -1,9 +1,7 @@
 """Rewrites a history so that one endpoint accepts it, whoever made its turns."""
 
-import functools
 import hashlib
 import itertools
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -23,6 +21,7 @@ from agent_otel.core.messages import (
     Text,
     ToolCall,
     ToolResult,
+    legal_name,
     search_query,
 )
 from agent_otel.core.model import Toolset
@@ -190,7 +189,7 @@ class Translator:
         if sent.id in self._used:
             sent = attrs.evolve(sent, id=self._free_id(sent.id))
         # Models invent names, such as multi_tool_use.parallel, that even their own API refuses.
-        name = _legal_name(sent.name)
+        name = legal_name(sent.name or "unknown")
         if name != sent.name and _SIGNATURES.isdisjoint(sent.native or ()):
             sent = attrs.evolve(sent, name=name)
         self._used.add(sent.id)
@@ -205,11 +204,6 @@ class Translator:
             return result
         found = tuple(name for name in result.tools_found if name in self._tools.deferred)
         return attrs.evolve(result, tools_found=found or None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _legal_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unknown"
 
 
 def _as_it_was_asked(wire: Format, messages: Sequence[Message]) -> Iterator[Message]:

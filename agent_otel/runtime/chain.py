@@ -48,12 +48,12 @@ class Answer:
     """A step's answer. `target` and `prefix` are None if middleware gave it with no request."""
 
     response: ModelResponse
+    target: Target | None = None
+    prefix: Prefix | None = None
 
     def __init__(self, request: ModelRequest) -> None:
         self.request = request
         """As the model, or else the innermost middleware, got it."""
-        self.target: Target | None = None
-        self.prefix: Prefix | None = None
 
 
 class _Link:
@@ -153,13 +153,11 @@ class Chain:
 
     def _take(self, waiting: list[_Link]) -> tuple[_Link, bool]:
         """Remove the first model that is not cooling down, or failing that, the first."""
-        cooling: list[Model] = []
-        for link in waiting:
+        for position, link in enumerate(waiting):
             if breaker.admit(link.circuit, self):
-                for model in cooling:
-                    self._run.watcher.skipped(model.provider, model.model)
-                return waiting.pop(len(cooling)), True
-            cooling.append(link.model)
+                for cooling in waiting[:position]:
+                    self._run.watcher.skipped(cooling.model.provider, cooling.model.model)
+                return waiting.pop(position), True
         return waiting.pop(0), False
 
     def _skip(self, link: _Link, problem: ConfigurationError) -> None:
@@ -253,17 +251,8 @@ class Chain:
         while True:
             since, call.in_flight = time_ns(), True
             try:
-                try:
-                    reply = await link.model.complete(request)
-                except ProviderError:  # It may be a `TimeoutError` too.
-                    raise
-                except network_errors() as error:
-                    raise ProviderError(str(error), code=network_code(error)) from error
-            except ConfigurationError as problem:
-                link.problem = problem
-                raise
+                reply = await _complete(link, request)
             except ProviderError as error:
-                _name(error, link.model)
                 call.in_flight = False
                 if error.billed and (error.billed.input_tokens or error.billed.output_tokens):
                     call.bill(error.billed)
@@ -293,9 +282,23 @@ async def _noting(answer: Answer, layer: _Ask, request: ModelRequest) -> ModelRe
     return await layer(request)
 
 
-def _name(error: ProviderError, model: Model) -> None:
+async def _complete(link: _Link, request: ModelRequest) -> ModelResponse:
+    try:
+        return await link.model.complete(request)
+    except ProviderError as error:
+        _name(error, link.model)
+        raise
+    except ConfigurationError as problem:
+        link.problem = problem
+        raise
+    except network_errors() as error:
+        raise _name(ProviderError(str(error), code=network_code(error)), link.model) from error
+
+
+def _name(error: ProviderError, model: Model) -> ProviderError:
     error.provider = error.provider or model.provider
     error.model = error.model or model.model
+    return error
 
 
 def _all_failed(errors: list[ProviderError]) -> AllModelsFailed:

@@ -123,8 +123,7 @@ class Loop:
         )
 
     async def _request(self, model: Model) -> ModelRequest:
-        if due := self._compactor.due(model):
-            await self._compactor.compact(model, *due)
+        await self._compactor.before(model)
         return self.planner.request(model, self._consumer.stream)
 
     async def _call_tools(self, step: StepSpan, may_end: bool = True) -> RunResult[Any] | None:

@@ -245,6 +245,7 @@ class RunningCall:
         arguments: Mapping[str, Any],
         tool: ToolDefinition | None,
         call_id: str | None = None,
+        *,
         key: str | None = None,
         deferred: bool = False,
         handoff: bool = False,

@@ -91,7 +91,8 @@ class Batch:
                 if group[0].is_handoff and self.ending():
                     self._journal.add(refusal(group[0].state.call, outcomes.NOT_RUN))
                     return
-            await self._run_together(ran := group)
+            await self._run_together(group)
+            ran = group
 
     def _will_run(self, job: _Job) -> bool:
         """Finish a call that was denied, or that an earlier process began and cannot repeat."""
@@ -178,10 +179,10 @@ class Batch:
             codec.to_builtins(call.arguments) if run.watcher.hearers else call.arguments,
             tool,
             call.id,
-            each.key,
-            call.name in self._offer.deferred,
-            job.is_handoff,
-            job.again,
+            key=each.key,
+            deferred=call.name in self._offer.deferred,
+            handoff=job.is_handoff,
+            counted=job.again,
         )
         timer = asyncio.timeout(tool.timeout) if tool and tool.timeout else None
         try:

@@ -1,4 +1,4 @@
-"""Every use of another library's private parts. None has a public route, and each has a test."""
+"""Telemetry's uses of libraries' private parts. None has a public route, and each has a test."""
 
 from __future__ import annotations
 

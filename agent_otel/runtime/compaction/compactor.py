@@ -58,18 +58,18 @@ class Compactor:
         self._windows = dict(compacted.windows) if compacted else {}
         self._fitted = _Fitted()
 
-    def due(self, model: Model) -> tuple[_Measure, int] | None:
-        """What `compact` needs, if the next request would be nearly as large as `model` takes."""
+    async def before(self, model: Model) -> None:
+        """Compact if the next request would be nearly as large as `model` is known to take."""
         if self._config.compaction is None or (limit := self._limit(model)) is None:
-            return None
+            return
         if (tokens := self._reported_tokens()) is not None and tokens <= limit:
-            return None
+            return
         if self._fitted.view is self._run.state.view() and self._fitted.limit <= limit:
-            return None
+            return
         measure = self._measure(model)
         # Small bites would cost the cache at every step, when little but the task is left.
-        is_due = measure.tokens > limit and measure.rest > limit * measure.bytes_per_token / 4
-        return (measure, limit) if is_due else None
+        if measure.tokens > limit and measure.rest > limit * measure.bytes_per_token / 4:
+            await self._compact(model, measure, limit)
 
     async def after(self, overflow: ContextOverflow, count: int) -> bool:
         """Compact after a step's `count`th refusal. False if nothing more can be done."""
@@ -84,7 +84,7 @@ class Compactor:
             measure = msgspec.structs.replace(measure, tokens=max(measure.tokens, window))
         for halvings in range(count - bool(window), MAX_OVERFLOWS + 1):
             guess = measure.tokens * 3 // 2 >> halvings  # Three quarters, and then by halves.
-            if await self.compact(model, measure, min(self._limit(model) or guess, guess)):
+            if await self._compact(model, measure, min(self._limit(model) or guess, guess)):
                 return True
         return False
 
@@ -104,7 +104,7 @@ class Compactor:
             return False
         self._windows[_name(model)] = window
         measure = msgspec.structs.replace(self._measure(model), tokens=read)
-        return await self.compact(model, measure, min(self._limit(model) or read, read))
+        return await self._compact(model, measure, min(self._limit(model) or read, read))
 
     def _window(self, model: Model) -> int | None:
         stated = self._windows.get(_name(model)) if self._windows else None
@@ -113,8 +113,10 @@ class Compactor:
     def _limit(self, model: Model) -> int | None:
         """The most tokens that a request should have, which leaves room for the answer."""
         own = self._config.compaction.max_tokens if self._config.compaction else None
-        window = self._window(model)
-        return _room(window, self._config.settings.max_tokens, own) if window else own
+        if not (window := self._window(model)):
+            return own
+        answer = min(max(self._config.settings.max_tokens or 0, window // 8), window // 2)
+        return min(window - answer, own or window)
 
     def _reported_tokens(self) -> int | None:
         """The provider's count for the last request, and an estimate of what has come since."""
@@ -136,7 +138,7 @@ class Compactor:
         # A count may add up several requests, as when a provider ran searches, so it is bounded.
         return _Measure(min(self._reported_tokens() or estimate, 3 * estimate), fixed, rest)
 
-    async def compact(self, model: Model, measure: _Measure, limit: int) -> bool:
+    async def _compact(self, model: Model, measure: _Measure, limit: int) -> bool:
         """Bring the view to about a third of `limit`, so that the cache holds for a long while."""
         state = self._run.state
         whole = int(limit * measure.bytes_per_token)
@@ -190,12 +192,6 @@ class Compactor:
             if not (text := text[piece:]):
                 break
         return summary or stubs.cut(turns, room)
-
-
-@functools.lru_cache(maxsize=256)
-def _room(window: int, reply_limit: int | None, own: int | None) -> int:
-    answer = min(max(reply_limit or 0, window // 8), window // 2)
-    return min(window - answer, own or window)
 
 
 async def _always(request: ModelRequest, _: Model) -> ModelRequest:
