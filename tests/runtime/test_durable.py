@@ -207,6 +207,39 @@ async def test_a_death_in_any_request_and_in_no_tool_makes_the_total_partial(tra
             assert is_partial((await attempt(left_again))[1]) == (first or second)
 
 
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_death_in_a_hand_written_sub_agent_is_partial_too(traces, in_thread, nested):
+    store, left, loop = JsonStore(), [], asyncio.get_running_loop()
+
+    async def answer(request):
+        for _ in range(10):  # From a thread, the save is only under way.
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
+        left.append(store.copy())
+        return "Found."
+
+    inner = Agent(ScriptedModel(answer), name="inner")
+
+    async def awaited() -> str:
+        return (await inner.run("x")).text
+
+    def blocking() -> str:
+        return inner.run_sync("x").text
+
+    async def pay() -> None:
+        left.append(store.copy())
+
+    look = tool(blocking if in_thread else awaited, name="look")
+    if nested:
+        script = [call("look"), "Found.", "Found."]
+        look = Agent(ScriptedModel(script), name="look", tools=[look]).as_tool()
+    asked, tools = call("look", **({"prompt": "x"} if nested else {})), [look, pay]
+    await durable(store, asked, call("pay"), "Done.", tools=tools).run("go", **ONCE)
+    for saved, partial in zip([*left, store], [True, False, False], strict=True):
+        await durable(saved, "Done.", tools=tools).run("go", **ONCE)
+        assert is_partial(traces.spans) == partial
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("dies", [False, True])
 @pytest.mark.parametrize("overtaken", [False, True])
