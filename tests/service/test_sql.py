@@ -220,15 +220,25 @@ def test_a_killed_process_frees_its_conversation_and_its_call_is_not_repeated(ur
 
 
 def test_a_frozen_holder_that_lost_its_lease_writes_nothing(url, fork):
+    ours, theirs = multiprocessing.Pipe()
+
     def freeze(text: str) -> None:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        theirs.send("in the tool")
+        theirs.recv()
 
     def hold():
         with pytest.raises(ConversationBusy, match="lease ran out"):
             agent(SQLStore(url, lease=1.5), freeze).run_sync("Slow", conversation_id="c")
 
     child, store = fork(hold), SQLStore(url)
-    os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    assert ours.poll(60)
+    with connect(url) as connection:
+        # Frozen in the middle of a renewal, the child would keep SQLite's lock on the whole file.
+        if connection.dialect.name == "sqlite":
+            connection.exec_driver_sql("BEGIN EXCLUSIVE")
+        os.kill(child.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    ours.send("go on, once thawed")
     result = agent(store).run_sync("Next", conversation_id="c")
     os.kill(child.pid, signal.SIGCONT)
 
