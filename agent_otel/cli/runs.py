@@ -16,6 +16,7 @@ from agent_otel.traces.runs import Run
 from agent_otel.traces.totals import Totals
 
 _USAGE_HEADINGS = ["Tokens in", "Tokens out", "Cached", "Cost"]
+_HOUR = 3600
 
 
 def main(options: argparse.Namespace) -> int:
@@ -27,7 +28,7 @@ def main(options: argparse.Namespace) -> int:
             return sources.digest(options.sources, chosen)
         if not options.url:
             raise ConfigurationError("Give runs a file or a folder, or --from URL.")
-        return [chosen(sources.search(options.since or 3600, options.service, options.limit))]
+        return [chosen(sources.search(options.since or _HOUR, options.service, options.limit))]
 
     if options.by:
         parts = read(functools.partial(groups.group_by, key=options.by))
@@ -38,7 +39,8 @@ def main(options: argparse.Namespace) -> int:
     else:
         lines = [line for _, line in sorted(itertools.chain(*read(_lines_by_start)))]
         heading = ["Started (UTC)", "Trace", "Agent", "Status", "Time", "Calls", "Tools"]
-        _print([[*heading, *_USAGE_HEADINGS, "Findings"], *lines], (0, 1, 2, 3, 11), sources.gaps)
+        table = [[*heading, *_USAGE_HEADINGS, "Findings"], *lines]
+        _print(table, (0, 1, 2, 3, 11), options, sources.gaps)
     return 0
 
 
@@ -101,14 +103,19 @@ def _print_groups(
         ]
         for value, group in found.items()
     ]
-    _print(
-        [[options.by, unit.title(), "Errors", "p50", "p95", *_USAGE_HEADINGS], *lines], (0,), gaps
-    )
+    heading = [options.by, unit.title(), "Errors", "p50", "p95", *_USAGE_HEADINGS]
+    _print([heading, *lines], (0,), options, gaps)
 
 
-def _print(table: summary.Table, left: tuple[int, ...], gaps: Sequence[str]) -> None:
+def _print(
+    table: summary.Table, left: tuple[int, ...], options: argparse.Namespace, gaps: Sequence[str]
+) -> None:
     if table[1:]:
         terminal.print_table(table, left)
+    elif options.since or not options.sources:
+        start = units.moment(max(0, int((time.time() - (options.since or _HOUR)) * 1e9)))
+        lag = "" if options.sources else " Recent traces can take a while to become searchable."
+        print(f"Nothing was found from {start} UTC until now.{lag}")
     else:
         print("Nothing was found.")
     terminal.print_gaps(gaps)

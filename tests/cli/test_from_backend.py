@@ -119,6 +119,17 @@ def test_a_partial_trace_has_no_total(cli, backend):
     assert (found["complete"], found["runs"][0]["cost_usd"]) == (False, None)
 
 
+@pytest.mark.parametrize(
+    ("options", "start"), [((), "21:13:20"), (("--since", "5m", "--by", "agent"), "22:08:20")]
+)
+def test_an_empty_search_names_its_period_and_the_lag(cli, backend, monkeypatch, options, start):
+    monkeypatch.setattr(time, "time", lambda: 1_700_000_000)
+    assert cli("runs", "--from", backend.url, *options) == (
+        f"Nothing was found from 2023-11-14 {start} UTC until now. "
+        "Recent traces can take a while to become searchable.\n"
+    )
+
+
 def test_headers_are_sent_with_every_request(cli, backend, monkeypatch):
     monkeypatch.setenv("AGENT_OTEL_QUERY_HEADERS", "Authorization=Bearer%20k==")
     backend.add(simple_run(1))

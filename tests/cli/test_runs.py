@@ -38,7 +38,7 @@ def test_each_run_has_a_line(cli, traffic):
     assert cli("runs", traffic, "--failed").splitlines()[1].split() == (
         f"2023-11-14 22:13:20 {3:032x} support error 300 ms 1 1 1,000 10 0% $0.5000".split()
     )
-    assert cli("runs", traffic, "--since", "1h") == "Nothing was found.\n"
+    assert cli("runs", traffic, "--since", "1h").endswith(" UTC until now.\n")
     assert cli("runs", traffic, "--json") == cli("show", traffic, "--json")
 
 
