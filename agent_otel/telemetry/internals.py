@@ -43,6 +43,21 @@ def process_config() -> dict[str, Any]:
     return getattr(process, "_config", {})
 
 
+def until_a_provider_is_set(stand_in: Callable[[], trace.TracerProvider | None]) -> None:
+    """Start with `stand_in()` the spans that the API would drop for lack of a global provider."""
+    usual: Any = getattr(trace.ProxyTracer, "_tracer", None)
+
+    def tracer(proxy: Any) -> Any:
+        with contextlib.suppress(AttributeError):  # Under another API, the span is only dropped.
+            if usual.fget(proxy) is proxy._noop_tracer and (provider := stand_in()):
+                scope = proxy._instrumenting_module_name, proxy._instrumenting_library_version
+                return provider.get_tracer(*scope, proxy._schema_url, proxy._attributes)
+        return usual.fget(proxy)
+
+    if isinstance(usual, property):
+        trace.ProxyTracer._tracer = property(tracer)  # type: ignore[method-assign, assignment]
+
+
 def start_untraced_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     """A daemon thread whose requests no instrumented HTTP or gRPC client traces."""
 

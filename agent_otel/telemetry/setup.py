@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,15 +14,15 @@ from opentelemetry import trace
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.telemetry import content, internals, workers
 from agent_otel.telemetry.guards import harmless
+from agent_otel.telemetry.workers import Export, Parcel
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
     from agent_otel.telemetry.export.pipeline import Pipeline
 
-_lock = threading.Lock()
 _pipeline: Pipeline | None = None
-_exports: list[workers.Export] = []
+_exports: list[Export] = []
 """The calls that a worker repeats."""
 
 
@@ -48,34 +49,44 @@ def setup(
         if not callable(redact):
             raise ConfigurationError("redact must be a function from str to str.")
         content.default_redact = redact
-    with _lock:
+    with workers.lock:
         try:
             # A worker that is given no more than a redactor still exports as its parent does.
-            inherited = () if service_name or path else _inherited()
-            for export in inherited or [(service_name, path)]:
-                _export(*export)
+            exports = [] if service_name or path else _inherited()
+            if all(export.file_only for export in exports):
+                _export(Export(service_name, path))
+            for export in exports:
+                _export(export)
         finally:
-            workers.hand_down(_exports)
+            _hand_down(_exports)
     provider = trace.get_tracer_provider()
     return provider if isinstance(provider, TracerProvider) else None
 
 
 def inherit() -> None:
-    """In a worker that has no provider of its own, repeat the parent's `setup()` once."""
+    """In a worker, repeat the parent's `setup()` once."""
     if workers.received():
-        with _lock:
+        with workers.lock:
             if received := workers.received():
-                for export in _inherited():
-                    harmless(_export)(*export)
-                workers.hand_down(_exports or received[0])
+                exports = _inherited()
+                # The processors of a provider that the parent set itself may rewrite text too.
+                if any(export.file_only for export in exports) and not _has_provider():
+                    content.default_redact = content.default_redact or _withhold
+                for export in exports:
+                    harmless(_export)(export)
+                _hand_down(_exports or received.exports)
 
 
-def _inherited() -> tuple[workers.Export, ...]:
-    exports, _ = workers.received() or ((), False)
-    return () if _pipeline or _has_provider() else exports
+def _inherited() -> list[Export]:
+    """A worker's own provider takes only the files that the parent added to one of its own."""
+    exports = () if _pipeline else (workers.received() or Parcel()).exports
+    if not _has_provider():
+        return list(exports)
+    takes_files = hasattr(trace.get_tracer_provider(), "add_span_processor")
+    return [export for export in exports if export.file_only and takes_files]
 
 
-def _export(service_name: str | None, path: str | None) -> None:
+def _export(export: Export) -> None:
     global _pipeline
     internals.import_sdk()
     from agent_otel.telemetry.export import settings
@@ -83,12 +94,35 @@ def _export(service_name: str | None, path: str | None) -> None:
 
     if settings.sdk_disabled():
         return
-    # Workers would lack the sampler and the processors of a provider that the application set.
-    if (_exports or not _has_provider()) and (service_name, path) not in _exports:
-        _exports.append((service_name, path))
-    _pipeline = _pipeline or Pipeline(service_name, to_file=path is not None)
-    if path:
-        _pipeline.write_to(Path(path))
+    if _pipeline is None:
+        _pipeline = Pipeline(*export)
+        _pipeline.set_providers()
+    _pipeline.write_to(export.path)
+    if _pipeline.file_only:
+        # Workers would lack the sampler and the processors that guard the application's receivers.
+        export = Export(_pipeline.service_name(), export.path, file_only=True)
+    if (export.path or not export.file_only) and export not in _exports:
+        _exports.append(export)
+
+
+def _hand_down(exports: Sequence[Export]) -> None:
+    """Leave these for workers. If only the parent has a redactor, withhold text from now on."""
+    if (workers.received() or Parcel()).redacts:
+        content.default_redact = content.default_redact or _withhold
+    workers.hand_down(exports, content.default_redact is not None)
+
+
+def _withhold(_: str) -> str:
+    _warn()
+    return "<withheld>"
+
+
+@functools.cache
+def _warn() -> None:
+    logging.getLogger("agent_otel").warning(
+        "This worker withholds captured text, since it lacks its parent's redact function or "
+        "span processors. Call setup(redact=) in the worker, as a pool's initializer."
+    )
 
 
 def _has_provider() -> bool:
@@ -103,8 +137,7 @@ def flush(timeout: float = 5.0) -> bool:
     """
     from agent_otel.telemetry.export import flushing
 
-    ours = [collector.flush for collector in _pipeline.collectors] if _pipeline else []
-    return flushing.flush(ours, timeout)
+    return flushing.flush([collector.flush for collector in flushing.COLLECTORS], timeout)
 
 
 def _writable(path: Path) -> Path:

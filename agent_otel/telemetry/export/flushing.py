@@ -5,10 +5,16 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from opentelemetry import metrics, trace
 
-Flush = Callable[[float], bool]
+if TYPE_CHECKING:
+    from agent_otel.telemetry.export.collectors import Collector
+
+COLLECTORS: list[Collector] = []
+"""All of this process. A worker may have two pipelines: a stand-in, and then the global one."""
+Flush = Callable[[int], bool]
 """Given a timeout in milliseconds, says whether all arrived."""
 
 

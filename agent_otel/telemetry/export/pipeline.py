@@ -21,9 +21,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from agent_otel.core.errors import ConfigurationError
 from agent_otel.telemetry import internals, open_spans
 from agent_otel.telemetry.export import collectors, exits, flushing, settings, transports
-from agent_otel.telemetry.export.collectors import Collector, MetricCollector, SpanCollector
+from agent_otel.telemetry.export.collectors import MetricCollector, SpanCollector
 
 _log = logging.getLogger("agent_otel")
+_providers: list[TracerProvider | sdk_metrics.MeterProvider] = []
 
 _EXEMPLAR_FILTERS: dict[str, type[sdk_metrics.ExemplarFilter]] = {
     "trace_based": sdk_metrics.TraceBasedExemplarFilter,
@@ -33,54 +34,57 @@ _EXEMPLAR_FILTERS: dict[str, type[sdk_metrics.ExemplarFilter]] = {
 
 
 class Pipeline:
-    def __init__(self, service_name: str | None, *, to_file: bool) -> None:
-        self.collectors: list[Collector] = []
-        self._providers: list[TracerProvider | sdk_metrics.MeterProvider] = []
-        self._files: set[Path] = set()
-        no_tracer = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    def __init__(self, service_name: str | None, path: str | None, file_only: bool) -> None:
+        self._files: set[str] = set()
+        self.provider = trace.get_tracer_provider()
+        no_tracer = isinstance(self.provider, trace.ProxyTracerProvider)
         no_meter = internals.is_placeholder(metrics.get_meter_provider())
-        self._settings = settings.read(spans=no_tracer, metrics=no_meter, to_file=to_file)
+        self.file_only = file_only or not no_tracer
+        self._settings = settings.read(
+            spans=not self.file_only, metrics=no_meter and not file_only, to_file=path is not None
+        )
         for problem in self._settings.problems:
             _log.warning(problem)
-        resource = Resource.create({"service.name": service_name} if service_name else {})
+        self._resource = Resource.create({"service.name": service_name} if service_name else {})
         if no_tracer:
-            self._set_tracer_provider(resource)
+            self.provider = self._tracer_provider()
+        _empty_at_exit()
+
+    def set_providers(self) -> None:
+        if self.provider is not trace.get_tracer_provider():
+            trace.set_tracer_provider(self.provider)
         if self._settings.metrics.targets or self._settings.metrics.others:
-            self._set_meter_provider(resource)
-        atexit.register(self._shut_down)
-        longest = collectors.DRAIN_SECONDS + collectors.STALL_SECONDS
-        exits.before_abrupt_exit(self._last_flush, longest)
-        if "multiprocessing.forkserver" in sys.modules:
-            # The fork server imports the main module, and so may get here. Our threads begin anew
-            # in each child, but under `-W error` Python's warning about them would end the server.
-            warnings.filterwarnings(
-                "ignore", ".* is multi-threaded", DeprecationWarning, r"multiprocessing\.forkserver"
-            )
+            self._set_meter_provider()
 
-    def write_to(self, file: Path) -> None:
-        provider = trace.get_tracer_provider()
-        if not hasattr(provider, "add_span_processor"):
+    def write_to(self, path: str | None) -> None:
+        if path is None or path in self._files:
+            return
+        if not hasattr(self.provider, "add_span_processor"):
             raise ConfigurationError("file= needs the SDK's tracer provider, and another is set.")
-        if file not in self._files:
-            self._files.add(file)
-            collector = SpanCollector(functools.partial(transports.File, file), self._settings)
-            self.collectors.append(collector)
-            provider.add_span_processor(collector)
+        self._files.add(path)
+        collector = SpanCollector(functools.partial(transports.File, Path(path)), self._settings)
+        flushing.COLLECTORS.append(collector)
+        self.provider.add_span_processor(collector)
 
-    def _set_tracer_provider(self, resource: Resource) -> None:
-        limits = span_limits()
-        provider = TracerProvider(resource=resource, span_limits=limits, shutdown_on_exit=False)
+    def service_name(self) -> str | None:
+        name = getattr(self.provider, "resource", self._resource).attributes.get("service.name")
+        return str(name) if name else None
+
+    def _tracer_provider(self) -> TracerProvider:
+        provider = TracerProvider(
+            resource=self._resource, span_limits=span_limits(), shutdown_on_exit=False
+        )
         for target in self._settings.spans.targets:
             connect = functools.partial(transports.transport_to, target)
-            self.collectors.append(collector := SpanCollector(connect, self._settings))
+            flushing.COLLECTORS.append(collector := SpanCollector(connect, self._settings))
             provider.add_span_processor(collector)
         for name in self._settings.spans.others:
             with _starting(name):
                 provider.add_span_processor(BatchSpanProcessor(_exporter("traces", name)))
-        self._providers.append(provider)
-        trace.set_tracer_provider(provider)
+        _providers.append(provider)
+        return provider
 
-    def _set_meter_provider(self, resource: Resource) -> None:
+    def _set_meter_provider(self) -> None:
         readers = []
         for name in self._settings.metrics.others:
             with _starting(name):
@@ -88,24 +92,44 @@ class Pipeline:
                 is_reader = isinstance(made, MetricReader)
                 readers.append(made if is_reader else PeriodicExportingMetricReader(made))
         exemplars = _EXEMPLAR_FILTERS[self._settings.exemplars]()
-        provider = sdk_metrics.MeterProvider(readers, resource, exemplars, shutdown_on_exit=False)
+        provider = sdk_metrics.MeterProvider(
+            readers, self._resource, exemplars, shutdown_on_exit=False
+        )
         for target in self._settings.metrics.targets:
-            self.collectors.append(MetricCollector(target, provider, self._settings))
-        self._providers.append(provider)
+            flushing.COLLECTORS.append(MetricCollector(target, provider, self._settings))
+        _providers.append(provider)
         metrics.set_meter_provider(provider)
 
-    def _drain(self) -> None:
-        open_spans.cut_short()
-        collectors.drain(self.collectors)
 
-    def _last_flush(self) -> None:
-        self._drain()
-        flushing.flush([], collectors.STALL_SECONDS)  # for the application's own processors
+@functools.cache
+def _empty_at_exit() -> None:
+    atexit.register(_shut_down)
+    exits.before_abrupt_exit(_last_flush, collectors.DRAIN_SECONDS + collectors.STALL_SECONDS)
+    if "multiprocessing.forkserver" in sys.modules:
+        # The fork server imports the main module, and so may get here. Our threads begin anew
+        # in each child, but under `-W error` Python's warning about them would end the server.
+        warnings.filterwarnings(
+            "ignore", ".* is multi-threaded", DeprecationWarning, r"multiprocessing\.forkserver"
+        )
 
-    def _shut_down(self) -> None:
-        self._drain()
-        for provider in self._providers:
-            provider.shutdown()
+
+def _drain() -> None:
+    open_spans.cut_short()
+    collectors.drain(flushing.COLLECTORS)
+
+
+def _last_flush() -> None:
+    _drain()
+    # For other processors than ours: those of the global providers, and of a worker's stand-in.
+    in_use = trace.get_tracer_provider(), metrics.get_meter_provider()
+    stand_ins = [each.force_flush for each in _providers if each not in in_use]
+    flushing.flush(stand_ins, collectors.STALL_SECONDS)
+
+
+def _shut_down() -> None:
+    _drain()
+    for provider in _providers:
+        provider.shutdown()
 
 
 def span_limits() -> SpanLimits:
