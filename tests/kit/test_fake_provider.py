@@ -181,3 +181,13 @@ async def test_a_served_fake_is_reached_without_the_environments_proxy(monkeypat
     with fake.serve(), proxy.serve() as url:
         monkeypatch.setenv("http_proxy", url)
         assert (await Agent(fake.model(), name="a").run("Go")).text == "direct"
+
+
+@every_format
+@both_ways
+async def test_deeply_nested_arguments_go_there_and_back(format, streamed):
+    order = 1
+    for _ in range(2000):
+        order = {"of": order}
+    fake = FakeProvider(format, [call("refund", order=order), "Done."])
+    assert (await run(fake, streamed)).text == "Done."

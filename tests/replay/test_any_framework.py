@@ -89,3 +89,11 @@ async def test_a_trace_without_content_is_refused(recorder):
     await support(ScriptedModel(["Hi."]), **recorder.on).run("go", capture_content=False)
     with pytest.raises(ConfigurationError, match="model call 1 of support has no content"):
         FakeProvider.from_trace("chat", recorder.save())
+
+
+async def test_a_deeply_nested_request_is_answered():
+    fake = FakeProvider.from_trace("chat", TRACES / "pydantic_ai.json")
+    nested = "[" * 2000 + "]" * 2000
+    body = f'{{"model": "m", "messages": [{{"role": "user", "content": "Go"}}], "x": {nested}}}'
+    response = await fake.http_client.post("http://fake.invalid/chat/completions", content=body)
+    assert response.status_code == 200

@@ -49,9 +49,8 @@ class Prefix:
 
 def unmarked(value: Any) -> Any:
     """A copy without cache marks, which may move without changing the prompt."""
-    if isinstance(value, dict):
-        return {key: unmarked(item) for key, item in value.items() if key not in _MARKS}
-    return [unmarked(item) for item in value] if isinstance(value, list) else value
+    text = json.dumps(value)  # The parser goes far deeper than Python's recursion does.
+    return json.loads(text, object_hook=lambda item: {k: item[k] for k in item if k not in _MARKS})
 
 
 def block(content: Any, joins_previous: bool = False) -> Block:

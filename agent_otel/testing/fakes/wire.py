@@ -182,12 +182,14 @@ def blocks(content: str | list[Json] | None) -> list[Json]:
 
 
 def walk(value: Any) -> Iterator[Json]:
-    """Every object in a JSON value."""
-    if isinstance(value, dict):
-        yield value
-    if isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from walk(item)
+    """Every object in a JSON value, in the order written."""
+    waiting = [value]
+    while waiting:  # No recursion: a call's arguments may nest to any depth.
+        if isinstance(item := waiting.pop(), dict):
+            yield item
+            waiting += reversed(item.values())
+        elif isinstance(item, list):
+            waiting += reversed(item)
 
 
 def definitions(search: Search, deferred: Mapping[str, Json]) -> list[Json]:

@@ -56,7 +56,7 @@ class RecordedAnswers:
                 raise ValueError("it has no model call that was answered.")
 
     def __call__(self, body: Json) -> Reply:
-        said = set(_strings(body))
+        said = _strings(body)
         with self._lock:
             waiting = self._waiting
             if not (runs := sorted(waiting, key=lambda run: waiting[run][0].start)):
@@ -89,12 +89,12 @@ def _outer(run: Run) -> Span:
     return caller if caller and conventions.kind(caller) == "tool" else run.span
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, (list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+def _strings(body: Json) -> set[str]:
+    values: list[Any] = [body]
+    for value in values:  # It grows.
+        if isinstance(value, (list, dict)):
+            values += value.values() if isinstance(value, dict) else value
+    return {value for value in values if isinstance(value, str)}
 
 
 def _answers(run: Run) -> Iterator[_Answer]:
