@@ -4,6 +4,7 @@ Servers send drafts 3 to 7, OpenAPI, Gemini's declarations, and schemas with pla
 the checking of arguments and the dialects start from this one form.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -162,7 +163,8 @@ def _mended(key: str, value: Any) -> Any:
     if key in _COUNTS or key in _NUMBERS:
         if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?", value):
             value = float(value) if "." in value else int(value)
-        if type(value) not in (int, float) or (key == "multipleOf" and value <= 0):
+        is_finite = type(value) in (int, float) and abs(value) < math.inf
+        if not is_finite or (key == "multipleOf" and value <= 0):
             return None
         if key in _COUNTS:
             return int(value) if value >= 0 else None

@@ -24,6 +24,8 @@ def schema_checker(name: str, schema: Json) -> Callable[[Json], None]:
 
     @functools.cache
     def validator() -> Any:
+        from fractions import Fraction
+
         import jsonschema  # type: ignore[import-untyped, unused-ignore]
         import referencing
         import regex  # type: ignore[import-untyped, unused-ignore]
@@ -33,8 +35,13 @@ def schema_checker(name: str, schema: Json) -> Callable[[Json], None]:
             if isinstance(value, str) and not regex.search(wanted, value):
                 yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
 
+        def multiple(_: Any, step: float, value: Any, __: Any) -> Iterator[Exception]:
+            # jsonschema divides floats, by which 19.99 is no multiple of 0.01.
+            if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+                yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
+
         checker = jsonschema.validators.extend(
-            jsonschema.Draft202012Validator, {"pattern": pattern}
+            jsonschema.Draft202012Validator, {"pattern": pattern, "multipleOf": multiple}
         )
         # With a registry of its own, a validator fetches no remote $ref.
         return checker(schema, registry=referencing.Registry())
@@ -122,8 +129,8 @@ def refuse_unknown_keys(value: Any, schema: Json, root: Json, path: str = "$") -
             if other is False and key not in known:
                 fields = ", ".join(known) or "none"
                 raise ValueError(f"Unknown field `{key}` at `{path}`; the fields are: {fields}")
-            if isinstance(item, (dict, list)):
-                refuse_unknown_keys(item, known.get(key, other), root, f"{path}.{key}")
+            if isinstance(item, (dict, list)) and isinstance(form := known.get(key, other), dict):
+                refuse_unknown_keys(item, form, root, f"{path}.{key}")
     elif isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, (dict, list)) and (form := _item(schema, index)):

@@ -169,3 +169,12 @@ def test_a_value_that_fits_both_sides_of_a_union_becomes_the_first(record):
 
         value = {"cents": 1}
         assert [*map(type, answer(book, a=value, b=value, c=value))] == [first] * 3
+
+
+def test_a_schema_may_say_outright_that_any_field_will_do():
+    is_open = msgspec.Meta(extra_json_schema={"additionalProperties": True})
+
+    def save(data: Annotated[dict, is_open]):
+        return data
+
+    assert tool(save).bind({"data": {"a": {"b": 1}}}, None)() == {"a": {"b": 1}}

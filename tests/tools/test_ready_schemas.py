@@ -1,6 +1,7 @@
 """`Tool(name, description, parameters, handler)`."""
 
 import functools
+import math
 import socket
 
 import pytest
@@ -101,3 +102,18 @@ def test_a_pattern_in_javascripts_syntax_is_checked():
     assert greet.bind({"name": "Zoë"}, None)() == "Zoë"
     with pytest.raises(ToolError, match="does not match"):
         greet.bind({"name": "41"}, None)
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "fits"),
+    [(0.01, 19.99, True), (0.1, 0.3, True), (5, 10.0, True), (0.01, 19.995, False), (2, 3, False)],
+)
+def test_a_multiple_is_one_in_decimals(step, value, fits):
+    made = Tool("pay", "", {"properties": {"amount": {"multipleOf": step}}}, echo)
+    assert ("is not a multiple" not in ask(made, amount=value).content) == fits
+    assert not ask(made, amount="any text").is_error
+
+
+def test_an_infinite_limit_is_no_limit():
+    field = {"maxItems": math.inf, "items": {"maximum": math.inf}}
+    assert not ask(Tool("add", "", {"properties": {"terms": field}}, echo), terms=[1]).is_error
