@@ -152,6 +152,25 @@ def test_pieces_and_digests_are_of_redacted_text(recorder):
     assert agent.replace(model=replay).run_sync(replay.prompt).text == redact(text)
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "part"),
+    [
+        ("invoke_agent", "gen_ai.input.messages", {"content": "go"}),
+        ("chat", "gen_ai.output.messages", {"type": "text", "content": ["Hi."]}),
+    ],
+)
+def test_a_message_that_was_edited_out_of_shape_is_named(recorder, name, key, part):
+    support(ScriptedModel(["Hi."]), []).replace(**recorder.on).run_sync("go")
+    document = json.loads(recorder.save().read_text("utf-8"))
+    spans = document["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    [span] = [span for span in spans if span["name"].startswith(name)]
+    [value] = [each["value"] for each in span["attributes"] if each["key"] == key]
+    value["stringValue"] = json.dumps([{"role": "user", "parts": [part]}])
+    recorder.path.write_text(json.dumps(document))
+    with pytest.raises(ConfigurationError, match=f"Cannot replay .*{key} was changed after export"):
+        ScriptedModel.from_trace(recorder.path)
+
+
 def test_a_shorter_limit_of_the_sdk_cuts_no_piece(recorder, monkeypatch):
     monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "500")
     recorder = type(recorder)(recorder.path)

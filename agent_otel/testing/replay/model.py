@@ -20,6 +20,7 @@ from agent_otel.testing.replay.reading import (
     failure_of,
     naming_the_file,
     read_messages,
+    recorded,
     whole_number,
 )
 from agent_otel.testing.replay.recordings import Recording, Turn, read_recordings
@@ -41,11 +42,11 @@ class Replay:
     def __init__(self, path: str | os.PathLike[str], run: str | None, strict: bool) -> None:
         with naming_the_file(path):
             self._recordings = read_recordings(path, run, strict)
+            self.prompt, self.history = _opening(self._recordings[0])
         self._strict = strict
         self._playing: dict[Run | None, Recording] = {}
         self._departures: list[ScriptError] = []
         self._lock = threading.Lock()
-        self.prompt, self.history = _opening(self._recordings[0])
         self.requests: list[ModelRequest] = []
         chats = [turn.span for recording in self._recordings for turn in recording.turns]
         self._first_chat = chats[0]
@@ -204,7 +205,7 @@ def _opening(top: Recording) -> tuple[Prompt | None, list[Message]]:
     asked = history[-1:]
     # The run's own span has the prompt as the caller gave it, before any middleware.
     if messages.is_intact(began := top.run.attempts[0], names.INPUT_MESSAGES):
-        asked = read_messages(messages.content(began, names.INPUT_MESSAGES))
+        asked = read_messages(recorded(began, names.INPUT_MESSAGES, f"the start of {top.name}"))
     parts: list[Any] = [p.text if type(p) is Text else p for m in asked for p in m.parts]
     prompt = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
     return prompt or None, _with_usage(history, top.turns)[:-1]

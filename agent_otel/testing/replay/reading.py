@@ -115,7 +115,7 @@ def recorded(span: Span, key: str, place: str) -> list[Json]:
     if messages.is_intact(span, key):
         found: list[Json] = messages.content(span, key)
         try:
-            read_messages(found)
+            _ = [message.text for message in read_messages(found)]  # Each must be a string.
         except ValueError, LookupError, TypeError, AttributeError:
             raise ValueError(f"{key} was changed after export, at {place}.") from None
         return found
