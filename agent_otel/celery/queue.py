@@ -41,6 +41,8 @@ class QueuedRun:
 
     def get(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the result, as JSON data. Needs a result backend."""
+        if self.task.ignored:
+            raise ConfigurationError("Celery keeps no result to get: turn task_ignore_result off.")
         try:
             return dict(self.task.get(timeout))
         except wire.Refused as refused:

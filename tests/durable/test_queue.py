@@ -127,3 +127,10 @@ def test_prepare_cannot_take_away_what_makes_a_second_delivery_safe(app, prepare
     queue = AgentQueue(app, [careful()], prepare=prepare)
     with pytest.raises(ConfigurationError, match=message):
         queue.send("support", "go", conversation_id="c").get()
+
+
+def test_get_says_when_celery_keeps_no_results():
+    with Celery(broker="memory://", backend="cache+memory://", set_as_current=False) as app:
+        app.conf.task_ignore_result = True
+        with pytest.raises(ConfigurationError, match="task_ignore_result"):
+            AgentQueue(app).send("support", "go").get(1)
