@@ -151,6 +151,10 @@ class _ConsoleEvent(msgspec.Struct):
     attributes: dict[str, Any] | None = None
 
 
+class _ConsoleResource(msgspec.Struct):
+    attributes: dict[str, Any] | None = None
+
+
 class _ConsoleSpan(msgspec.Struct):
     name: str
     context: _ConsoleContext
@@ -161,7 +165,7 @@ class _ConsoleSpan(msgspec.Struct):
     attributes: dict[str, Any] | None = None
     events: list[_ConsoleEvent] | None = None
     links: list[_ConsoleLink] | None = None
-    resource: dict[str, Any] | None = None
+    resource: _ConsoleResource | None = None
 
 
 class _Document(_Shape):
@@ -241,7 +245,7 @@ def _from_otlp(span: _OtlpSpan, resource: dict[str, Any], scope: str) -> Span:
     start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
     result = Span(
         trace_id(span.trace_id),
-        _id(span.span_id, 8),
+        span_id(span.span_id),
         _parent_id(span.parent_span_id),
         span.name,
         start,
@@ -293,7 +297,7 @@ def _from_jaeger(span: _JaegerSpan, processes: dict[str, _Process]) -> Span:
     start = _time(span.start_time * 1000)
     return Span(
         own_trace,
-        _id(span.span_id, 8),
+        span_id(span.span_id),
         _parent_id(parent.span_id if parent else None),
         span.operation_name,
         start,
@@ -337,7 +341,7 @@ def _from_console(span: _ConsoleSpan) -> Span:
         time(span.start_time),
         max(time(span.start_time), time(span.end_time or span.start_time)),
         span.attributes or {},
-        dict((span.resource or {}).get("attributes") or {}),
+        (span.resource and span.resource.attributes) or {},
         failed=status.get("status_code") == "ERROR",
         status_message=status.get("description") or "",
         events=[
@@ -348,7 +352,7 @@ def _from_console(span: _ConsoleSpan) -> Span:
 
 
 def _link(trace: str, span: str) -> Link:
-    return Link(trace_id(trace), _id(span, 8))
+    return Link(trace_id(trace), span_id(span))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -357,9 +361,14 @@ def trace_id(text: str) -> str:
     return _id(text, 16)
 
 
+def span_id(text: str) -> str:
+    """A span's id as 16 hex digits, however it was written."""
+    return _id(text, 8)
+
+
 @functools.lru_cache(maxsize=4096)
 def _parent_id(text: str | None) -> str | None:
-    parent = _id(text or "", 8)
+    parent = span_id(text or "")
     return parent if parent.strip("0") else None
 
 

@@ -145,6 +145,15 @@ def test_half_an_emoji_is_replaced(read):
         ({"name": "package"}, "holds no spans"),
         ({"data": None, "errors": [{"code": 404}]}, "holds no spans"),
         ([1, 2], "not a trace"),
+        (
+            {
+                "name": "x",
+                "context": {"trace_id": "0x1", "span_id": "0x1"},
+                "start_time": "2026-01-01T00:00:00Z",
+                "resource": {"attributes": 5},
+            },
+            "not a trace",
+        ),
         (document({"name": "x"}), "missing required field `traceId`"),
         (document({**ROOT, "spanId": "not an id"}), "'not an id' is not 8 bytes"),
         (document({**ROOT, "startTimeUnixNano": "1e99"}), "not a time"),

@@ -122,7 +122,7 @@ def joined(requests: list[bytes], without: set[str]) -> bytes:
         _holding(spans, resource, scope)
         for request in requests
         for resource, scope in _scopes(codec.decode(request))
-        if (spans := [span for span in scope["spans"] if span["spanId"].lower() not in without])
+        if (spans := [s for s in scope["spans"] if formats.span_id(s["spanId"]) not in without])
     ]
     return codec.encode({"resourceSpans": parts}) + b"\n"
 

@@ -1,5 +1,6 @@
 """`agent-otel serve`, over HTTP."""
 
+import base64
 import gzip
 import json
 import resource
@@ -181,6 +182,8 @@ def test_the_attempts_of_a_durable_run_are_one_run(server):
 def test_a_download_has_one_run_and_reads_back(server, tmp_path, capsys):
     own = {"traceId": trace_id(40), "parentSpanId": f"{9:016x}"}
     first, second = agent_span(40, "one") | own, agent_span(40, "two") | own
+    in_base64 = base64.b64encode((3).to_bytes(8)).decode()  # As protobuf's own JSON has ids.
+    server.send(agent_span(40, "three") | own | {"spanId": in_base64})
     server.send(span(9, "job", trace=trace_id(40)), first, second | {"spanId": f"{2:016x}"})
     path = tmp_path / "run.json"
     path.write_text(json.dumps(server.get(f"download/{trace_id(40)}/{2:016x}")))
