@@ -1,8 +1,8 @@
 """Turns a run's events into changes to what a client sees. It does no I/O.
 
 An answer is a draft until its tools start or the run ends. Neither protocol can take back part of
-one, so a retraction clears the draft and writes what is left of it again. Its text alone can change
-later: `around_run` is given it if one of its calls is a sub-agent that pauses.
+one, so a retraction clears the draft and writes what is left of it again. One that calls a
+sub-agent may stay open after that: `around_run` is given its text if the sub-agent pauses.
 """
 
 import collections
@@ -17,6 +17,7 @@ from agent_otel.core.results import StopReason
 from agent_otel.frontends.request import ChatRequest
 from agent_otel.frontends.view import FAILED, Call, Show, as_data, covers, distinct_id
 from agent_otel.frontends.writer import Ending, Writer
+from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
 from agent_otel.runtime.toolbox import Delegate
 from agent_otel.tools.results import result_of
@@ -29,27 +30,32 @@ class _Draft:
     text: list[str] = attrs.Factory(list)
     calls: dict[str, Call] = attrs.Factory(dict)
     arguments: dict[Call, list[str]] = attrs.Factory(dict)
+    answered: str | None = None
+    """The text that its reasoning led to. A history keeps no reasoning beside any other."""
+    stays_open: bool = False
+
+    @property
+    def is_replaced(self) -> bool:
+        return "".join(self.text) != self.answered
 
 
 class Relay:
     """A client sees the run's own work and a handoff's. Of other sub-agents it sees only the
     calls that need approval, and their progress, under the call that they work for.
 
-    With `hold`, a draft is written only once it stands, so nothing is ever cleared. A run is
-    `guarded` if it has `around_run` middleware.
+    With `hold`, words are sent only once they cannot change, so nothing is ever cleared.
     """
 
     def __init__(
-        self, writer: Writer, request: ChatRequest, show: Show, hold: bool, guarded: bool
+        self, writer: Writer, request: ChatRequest, show: Show, hold: bool, config: AgentConfig
     ) -> None:
         self._writer = writer
         self._show = show
         self._hold = hold
+        self._config = config
         self._decisions = request.decisions
         self._draft: _Draft | None = None
-        self._rewords = guarded and not hold
-        self._stood = ""  # The text of the last draft that stood.
-        self._said: str | None = None  # The run's own, for as long as it may change.
+        self._open: _Draft | None = None
         self._in_step = False
         self._taken = set(request.screen.call_ids)
         # Calls that the client has, and that have not started:
@@ -70,7 +76,7 @@ class Relay:
         match event:
             case events.TextDelta() if self._draft and self._draft.calls and not self._draft.text:
                 # Text that a validator held back comes after its calls, and belongs before them.
-                self._redraw(attrs.evolve(self._draft, text=[event.text]))
+                self._redraw(text=[event.text])
             case events.TextDelta():
                 self._drafting().text.append(event.text)
                 if not self._hold:
@@ -82,19 +88,25 @@ class Relay:
             case events.ToolCallDelta() if event.tool_name != SEARCH_TOOL:
                 self._draft_call(event)
             case events.TextRetracted() if self._draft and self._draft.text:
-                left = "".join(self._draft.text).removesuffix(event.text)
-                self._redraw(attrs.evolve(self._draft, text=[left]) if left else _Draft())
-            case events.TextRetracted() if self._said and self._paused & self._running.keys():
-                self._reword(self._said.removesuffix(event.text))
+                if left := "".join(self._draft.text).removesuffix(event.text):
+                    self._redraw(text=[left])
+                else:
+                    self._clear()
+            case events.TextRetracted() if self._open and self._paused & self._running.keys():
+                self._open.text = ["".join(self._open.text).removesuffix(event.text)]
             case events.ToolCallRetracted() if self._draft:
                 if self._draft.calls.pop(event.tool_call_id, None):
-                    self._redraw(self._draft)
+                    self._redraw()
             case events.StartingStep() if speaks:
-                if self._works_for[event.invocation_id] not in self._handoffs:
-                    self._said = None
-                self._drafting()
-            case events.StepFailed() if speaks and self._draft not in (None, _Draft()):
-                self._redraw(_Draft())  # None of it is stored, though the run may not retract it.
+                if self._draft and not self._draft.text:
+                    self._clear()  # It was refused, and reasoning is never retracted.
+                if self._open and not self._running:
+                    self._draft = None  # A handoff that failed left it in an inner step.
+                self._drafting().answered = None
+            case events.StepCompleted() if speaks:
+                self._drafting().answered = event.response.text
+            case events.StepFailed() if speaks:
+                self._clear()  # None of it is stored, though the run may not retract it.
             case events.ToolsSearched(mode="local") if speaks:
                 self._let_stand()
             case events.PromptingAgent():
@@ -115,13 +127,15 @@ class Relay:
 
     def end(self, ending: Ending) -> None:
         """Approvals are asked for only now, when the pause is stored."""
-        if ending.pending and self._draft and self._draft.text and self._said is not None:
-            self._reword(self._said + "".join(self._draft.text))
+        if ending.stop_reason is StopReason.EMPTY:
+            self._clear()
+        if self._open:
+            self._reword(self._open, ending)
         if ending.pending and self._draft and self._draft.calls:
             # The AI SDK sends decisions only if their step has no other unfinished call.
-            self._redraw(attrs.evolve(self._draft, calls={}))
+            self._redraw(calls={})
         self._let_stand()
-        self._in_step, self._said = False, None
+        self._in_step, self._open = False, None
         waiting = []
         for asked in ending.pending:
             # Never a call that the client has: it must approve these very arguments.
@@ -140,19 +154,25 @@ class Relay:
     def _write(self) -> Writer:
         """A step is opened only when it has something to show."""
         if not self._in_step:
-            self._writer.step(inner=self._said is not None)
+            self._writer.step(inner=self._open is not None)
             self._in_step = True
         return self._writer
 
     def _drafting(self) -> _Draft:
         if self._draft is None:
             self._draft, self._in_step = _Draft(), False
+            if not self._running:  # The run has gone on, so its sub-agents did not pause.
+                self._open = None
         return self._draft
 
     def _draft_call(self, event: events.ToolCallDelta) -> None:
+        draft = self._drafting()
+        if self._config.guards and not (self._running or draft.stays_open):
+            # Middleware may have added a tool, and that may be a sub-agent too.
+            tool = self._config.toolbox.by_name.get(event.tool_name)
+            draft.stays_open = tool is None or bool((sub := Delegate.of(tool)) and sub.may_pause)
         if not covers(self._show.arguments, event.tool_name):  # It appears when it starts.
             return
-        draft = self._drafting()
         if (call := draft.calls.get(event.tool_call_id)) is None:
             call = Call(distinct_id(event.tool_call_id, self._taken), event.tool_name)
             draft.calls[event.tool_call_id] = call
@@ -160,17 +180,29 @@ class Relay:
         if not self._hold:
             self._write().arguments(call, event.text)
 
-    def _redraw(self, draft: _Draft) -> None:
-        self._draft = draft
+    def _redraw(self, **changes: Any) -> None:
+        self._draft = attrs.evolve(self._drafting(), **changes)
         if not self._hold:
-            self._writer.clear_step()
-            self._write_whole(draft)
+            if self._in_step:
+                self._writer.clear_step()
+            self._write_whole(self._draft)
 
-    def _reword(self, text: str) -> None:
-        if self._draft and self._in_step:
-            self._writer.clear_step()
-        self._draft, self._in_step, self._said = None, False, text
-        self._writer.reword(text)
+    def _clear(self) -> None:
+        if (draft := self._draft) and (draft.reasoning or draft.text or draft.calls):
+            self._redraw(reasoning=[], text=[], calls={})
+
+    def _reword(self, answer: _Draft, ending: Ending) -> None:
+        """Make the open answer read as `around_run` has left it."""
+        after = self._draft.text if self._draft else []
+        if ending.pending:
+            answer.text, after = answer.text + after, []
+        elif self._running and ending.stop_reason not in (None, StopReason.ABANDONED):
+            answer.answered = None  # It answered in place of the pause.
+        if answer.is_replaced:
+            self._clear()
+            self._writer.reword("".join(answer.text))
+            self._draft = self._open = None
+            self._redraw(text=after)
 
     def _write_whole(self, draft: _Draft) -> None:
         if draft.reasoning:
@@ -181,10 +213,17 @@ class Relay:
             self._write().arguments(call, "".join(draft.arguments[call]))
 
     def _let_stand(self) -> None:
+        if self._draft and self._draft.reasoning and self._draft.is_replaced:
+            self._redraw(reasoning=[])
         if (draft := self._draft) is None:
             return
-        self._draft, self._stood = None, "".join(draft.text)
-        if self._hold:
+        self._draft = None
+        if draft.stays_open:
+            writer = self._write()
+            self._open, draft.answered = draft, "".join(draft.text)
+            if self._hold:
+                writer.reserve("".join(draft.reasoning), draft.answered)
+        elif self._hold:
             self._write_whole(draft)
         for call in draft.calls.values():
             arguments = as_data("".join(draft.arguments[call]).strip())
@@ -228,11 +267,8 @@ class Relay:
         arguments = event.arguments if visible else {}
         call = self._call(event.tool_call_id or tool_id, event.tool_name, arguments)
         self._running[tool_id] = self._reports_to[tool_id] = call
-        if speaks and (delegate := _delegate(event)):
-            if delegate.handoff:
-                self._handoffs.add(tool_id)
-            if self._rewords and self._stood and not self._said and delegate.may_pause:
-                self._said = self._stood
+        if speaks and (delegate := _delegate(event)) and delegate.handoff:
+            self._handoffs.add(tool_id)
 
     def _finished(self, event: events.ToolInvoked | events.ToolFailed) -> None:
         tool_id = event.tool_invocation_id

@@ -75,7 +75,7 @@ class Response:
             self._streams.append(agent.stream(prompt, **options))
         self._writer = writer
         self._show = show
-        self._relay = Relay(writer, request, show, hold, guarded=bool(agent._config.guards))
+        self._relay = Relay(writer, request, show, hold, agent._config)
 
     async def frames(self) -> AsyncGenerator[bytes]:
         self._writer.start({"invocationId": self._id})

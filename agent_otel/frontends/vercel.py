@@ -158,6 +158,8 @@ class _Writer(Writer):
         self._progress: dict[Call, Any] = {}
         self._standing = 0
         """How many of that step's parts came before the latest inner step."""
+        self._reserved: dict[str, str] | None = None
+        """By kind, what that step's empty parts get when it finishes."""
 
     def start(self, metadata: Json) -> None:
         self.send("start", messageMetadata=metadata)
@@ -175,8 +177,18 @@ class _Writer(Writer):
         self._reset_to(self._shown[: self._standing])
 
     def reword(self, text: str) -> None:
-        calls = [part for part in self._shown if isinstance(part, Call)]
-        self._reset_to([("text", [text]), *calls] if text else calls)
+        if self._reserved is None:
+            calls = [part for part in self._shown if isinstance(part, Call)]
+            self._reset_to([("text", [text]), *calls] if text else calls)
+            return
+        if text and "text" not in self._reserved:
+            self.text(text)
+        self._reserved = {kind: text if kind == "text" else "" for kind in self._reserved}
+
+    def reserve(self, reasoning: str, text: str) -> None:
+        self._reserved = {k: said for k, said in (("reasoning", reasoning), ("text", text)) if said}
+        for kind in self._reserved:
+            self.send(f"{kind}-start", id=f"{kind}-{self._steps}")
 
     def reasoning(self, piece: str) -> None:
         self._delta("reasoning", piece)
@@ -253,6 +265,10 @@ class _Writer(Writer):
 
     def _finish_step(self) -> None:
         self._close_part()
+        for kind, said in (self._reserved or {}).items():
+            self.send(f"{kind}-delta", id=f"{kind}-{self._steps}", delta=said)
+            self.send(f"{kind}-end", id=f"{kind}-{self._steps}")
+        self._reserved = None
         if self._steps:
             self.send("finish-step")
 

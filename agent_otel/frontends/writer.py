@@ -48,6 +48,10 @@ class Writer(abc.ABC):
     def reword(self, text: str) -> None:
         """Put `text` for the reasoning and the text of the last step that is not an inner one."""
 
+    def reserve(self, reasoning: str, text: str) -> None:
+        """Keep a place for these, and send them when `reword` can no longer come. For `hold`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def reasoning(self, piece: str) -> None: ...
 

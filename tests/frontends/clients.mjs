@@ -16,7 +16,7 @@ class VercelPage {
       replaceMessage: (index, message) => {
         state.messages[index] = structuredClone(message);
         for (const part of message.parts) if (part.preliminary) this.saw(part.output);
-        for (const part of message.parts) if (part.type === "text") this.saw(part.text);
+        for (const part of message.parts) if (part.text) this.saw(part.text);
       },
       snapshot: structuredClone,
     };

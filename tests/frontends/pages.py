@@ -70,6 +70,8 @@ def _call_line(name, arguments, state, output):
 def _vercel_lines(held):
     for message in held["messages"]:
         for part in message["parts"]:
+            if part.get("text") == "":
+                continue
             if part["type"] == "text":
                 yield f"{message['role']}: {part['text']}"
             elif part["type"] == "reasoning":

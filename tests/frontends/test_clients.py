@@ -17,10 +17,12 @@ from agent_otel import (
     Middleware,
     ProviderError,
     Retry,
+    RunContext,
     StopReason,
     ToolCall,
     ToolError,
     ToolSearch,
+    Toolset,
     tool,
 )
 from agent_otel.frontends import BadRequest, Show, ag_ui, vercel
@@ -50,6 +52,11 @@ def refund(order: int) -> str:
 @tool(ends_run=True)
 def farewell() -> str:
     return "Goodbye."
+
+
+def polite(answer):
+    if "Rude" in answer:
+        raise Retry("Be polite.")
 
 
 class Site:
@@ -183,14 +190,14 @@ def test_an_approval_deep_inside_a_handoff_can_be_asked_for_twice(site, client):
 
 
 class CensorAll(Middleware):
-    """Each way in which `around_run` can change what was said before a pause."""
+    """Each way in which `around_run` can change what was said."""
 
     def __init__(self, how):
         self._how = how
 
     async def around_run(self, run, prompt, call_next):
         result = await call_next(prompt)
-        if "secret" not in result.text:
+        if result.text in ("Done.", "Refunded."):
             return result
         if self._how is None:
             raise PermissionError
@@ -200,7 +207,6 @@ class CensorAll(Middleware):
 ANSWER_INSTEAD = {"text": "No.", "stop_reason": StopReason.COMPLETED, "pending_approvals": []}
 
 
-@pytest.mark.parametrize("client", ["ai", "ag-ui"])
 @pytest.mark.parametrize("show", [DEFAULT, EVERYTHING], ids=["default", "everything"])
 @pytest.mark.parametrize("handoff", [False, True])
 @pytest.mark.parametrize(
@@ -219,6 +225,8 @@ def test_text_that_is_changed_when_a_sub_agent_pauses_changes_on_the_page(
 
     said = [f"assistant: {how['text']}"] if how and how["text"] else []
     assert words(page) == ["user: Hi", "assistant: First.", *said] == words(page.reloaded())
+    if client == "ai6":
+        assert set(page.seen) == {"First.", *(line.removeprefix("assistant: ") for line in said)}
     order = [line.partition("(")[0] for line in page.lines[3:] if "refund" not in line]
     calls = ["clerk", "find"] if handoff else ["clerk"]
     assert order == (calls + said if how is ANSWER_INSTEAD else said + calls)
@@ -229,7 +237,6 @@ def test_text_that_is_changed_when_a_sub_agent_pauses_changes_on_the_page(
         assert page.lines[-1] == ("assistant: Refunded." if handoff else "assistant: Done.")
 
 
-@pytest.mark.parametrize("client", ["ai", "ag-ui"])
 @pytest.mark.parametrize("handoff", [False, True])
 def test_what_around_run_says_at_each_pause_of_a_sub_agent_survives_a_reload(site, client, handoff):
     class Sign(Middleware):
@@ -245,6 +252,72 @@ def test_what_around_run_says_at_each_pause_of_a_sub_agent_survives_a_reload(sit
     for said in ["[AI]", "[AI]", "Done.[AI]"]:
         page.do("decide", True)
         assert words(page) == words(page.reloaded()) and words(page)[-1] == f"assistant: {said}"
+
+
+@pytest.mark.parametrize("validate", [None, len], ids=["streamed", "validated"])
+@pytest.mark.parametrize("how", [{"text": "A secret. [AI]"}, ANSWER_INSTEAD, None])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ["A secret."],
+        [call("refund", order=1)],
+        [call("clerk", prompt="Refund")],
+        ["A secret.", call("find", order=1), call("clerk", prompt="Refund")],
+    ],
+    ids=["final", "approval", "sub-agent", "second call"],
+)
+def test_reasoning_goes_with_the_answer_that_is_replaced(site, client, answer, how, validate):
+    clerk = Agent(ScriptedModel([call("refund", order=2)]), name="clerk", tools=[refund])
+    options = {"tools": [find, refund, clerk.as_tool()], "middleware": [CensorAll(how)]}
+    page = site.page(client, [[reasoning("Hm."), *answer]], validate=validate, **options)
+    page.do("send", "Hi")
+    assert words(page)[1:] == words(page.reloaded())[1:]  # A refused turn has no stored prompt.
+    if how or "A secret." in answer:
+        assert "reasoning: Hm." not in page.lines
+        assert client != "ai6" or not {"Hm.", "A secret."} & {*page.seen}
+
+
+@pytest.mark.parametrize("first", [["Rude."], []], ids=["refused", "empty"])
+@pytest.mark.parametrize("second", [["Hello."], []], ids=["answered", "empty"])
+def test_reasoning_goes_with_an_answer_that_is_asked_for_again(site, client, first, second):
+    script = [[reasoning("One."), *first], [reasoning("Two."), *second], "Hello."]
+    page = site.page(client, script, validate=polite)
+    assert page.do("send", "Hi") == page.reloaded().lines
+
+
+def test_a_sub_agent_shows_its_progress_while_the_text_before_it_may_change(site, client):
+    async def wait(run: RunContext) -> None:
+        run.progress("waiting")
+        await asyncio.to_thread(release.wait, 5)
+
+    release = threading.Event()
+    clerk = Agent(ScriptedModel([call("wait")]), name="clerk", tools=[wait, refund])
+    options = {"tools": [clerk.as_tool()], "middleware": [Censor()]}
+    page = site.page(client, [["Asking.", call("clerk", prompt="Go")]], **options)
+    page.do("send", "Hi", stop_at="waiting")
+    release.set()
+    assert page.lines[-1] == "clerk() running"
+    assert ("Asking." in page.seen) == (client != "ai6")
+
+
+def test_a_sub_agent_that_middleware_adds_may_pause_too(site, client):
+    class Adding(Censor):
+        async def around_model(self, run, model, request, call_next):
+            return await call_next(attrs.evolve(request, tools=Toolset((clerk.as_tool(),))))
+
+    clerk = Agent(ScriptedModel([call("refund", order=2)]), name="clerk", tools=[refund])
+    page = site.page(client, [["A secret.", call("clerk", prompt="Go")]], middleware=[Adding()])
+    page.do("send", "Hi")
+    assert words(page) == ["user: Hi", "assistant: [removed]"] == words(page.reloaded())
+
+
+def test_text_changes_in_its_own_step_after_a_handoff_that_failed(site, client):
+    clerk = ScriptedModel([reply("It is", finish_reason="length"), call("refund", order=2)])
+    clerk = Agent(clerk, name="clerk", tools=[refund]).as_tool(handoff=True)
+    script = [["First.", call("clerk")], ["A secret.", call("clerk")]]
+    page = site.page(client, script, tools=[clerk], middleware=[Censor()])
+    assert page.do("send", "Hi")[:5] == page.reloaded().lines[:5]
+    assert words(page) == ["user: Hi", "assistant: First.", "assistant: [removed]"]
 
 
 def test_a_failover_inside_a_handoff_leaves_the_text_before_it(site, client):
@@ -308,10 +381,6 @@ def test_a_file_a_hundred_steps_and_large_results(site, client):
 
 @pytest.mark.parametrize("wire", ["openai", "chat", "anthropic", "gemini", "bedrock"])
 def test_a_search_and_a_refused_answer_leave_no_trace_in_any_format(site, client, wire):
-    def polite(answer):
-        if "Rude" in answer:
-            raise Retry("Be polite.")
-
     script = [search("find", "find"), ["Looking.", call("find", order=1)], "Rude.", "Found."]
     model = FakeProvider(wire, script).model()
     page = site.page(
