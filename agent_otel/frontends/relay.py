@@ -12,10 +12,10 @@ import attrs
 
 from agent_otel.core import events
 from agent_otel.core.errors import ToolError, ToolTimeout
-from agent_otel.core.messages import SEARCH_TOOL, ToolCall, ToolResult
+from agent_otel.core.messages import SEARCH_TOOL, Message, ToolCall, ToolResult
 from agent_otel.core.results import StopReason
 from agent_otel.frontends.request import ChatRequest
-from agent_otel.frontends.view import FAILED, Call, Show, as_data, covers, distinct_id
+from agent_otel.frontends.view import FAILED, Call, Show, as_data, covers, distinct_id, reasoning_of
 from agent_otel.frontends.writer import Ending, Writer
 from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
@@ -104,7 +104,7 @@ class Relay:
                     self._draft = None  # A handoff that failed left it in an inner step.
                 self._drafting().answered = None
             case events.StepCompleted() if speaks:
-                self._drafting().answered = event.response.text
+                self._answered(event.response.message)
             case events.StepFailed() if speaks:
                 self._clear()  # None of it is stored, though the run may not retract it.
             case events.ToolsSearched(mode="local") if speaks:
@@ -179,6 +179,12 @@ class Relay:
         draft.arguments.setdefault(call, []).append(event.text)
         if not self._hold:
             self._write().arguments(call, event.text)
+
+    def _answered(self, answer: Message) -> None:
+        draft, thought = self._drafting(), reasoning_of(answer)
+        draft.answered, streamed = answer.text, "".join(draft.reasoning)
+        if streamed != thought and streamed.endswith(thought):  # The start is a failed try's.
+            self._redraw(reasoning=[thought] if thought else [])
 
     def _redraw(self, **changes: Any) -> None:
         self._draft = attrs.evolve(self._drafting(), **changes)

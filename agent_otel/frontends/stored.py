@@ -6,9 +6,18 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from agent_otel.core import codec
-from agent_otel.core.messages import SEARCH_TOOL, Attachment, Message, Part, Reasoning, Record, Text
+from agent_otel.core.messages import SEARCH_TOOL, Attachment, Message, Part, Record, Text
 from agent_otel.core.records import CallsGivenUp, OutcomeUnknown, Reworded, RunEnded, RunStarted
-from agent_otel.frontends.view import FAILED, STORED, Call, Show, covers, distinct_id, run_metadata
+from agent_otel.frontends.view import (
+    FAILED,
+    STORED,
+    Call,
+    Show,
+    covers,
+    distinct_id,
+    reasoning_of,
+    run_metadata,
+)
 from agent_otel.runtime.outcomes import NOT_RUN, UNKNOWN
 from agent_otel.runtime.state import CallState, State
 
@@ -54,8 +63,8 @@ def conversation(messages: Sequence[Message], show: Show) -> list[Question | Ans
         if message.role == "user":
             seen.append(Question(message_id, _asked(message.parts)))
         elif message.role == "assistant":
-            thoughts = [p.text for p in message.parts if type(p) is Reasoning and show.reasoning]
-            seen.append(answer := Answer(message_id, metadata, "".join(thoughts), message.text))
+            thoughts = reasoning_of(message) if show.reasoning else ""
+            seen.append(answer := Answer(message_id, metadata, thoughts, message.text))
             latest = [_MadeCall(answer, each) for each in state.calls.values()]
             made += latest
         for record in message.records:

@@ -8,7 +8,7 @@ import attrs
 
 from agent_otel.core import codec
 from agent_otel.core.errors import ConfigurationError
-from agent_otel.core.messages import ToolResult
+from agent_otel.core.messages import Message, Reasoning, ToolResult
 from agent_otel.runtime.run import trace_id_of
 
 STORED = "stored-"
@@ -79,6 +79,10 @@ def distinct_id(call_id: str, taken: set[str]) -> str:
         shown, number = f"{call_id}~{number}", number + 1
     taken.add(shown)
     return shown
+
+
+def reasoning_of(answer: Message) -> str:
+    return "".join(part.text for part in answer.parts if type(part) is Reasoning)
 
 
 def run_metadata(origin: Mapping[str, str]) -> codec.Json:

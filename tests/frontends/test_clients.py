@@ -285,6 +285,12 @@ def test_reasoning_goes_with_an_answer_that_is_asked_for_again(site, client, fir
     assert page.do("send", "Hi") == page.reloaded().lines
 
 
+@pytest.mark.parametrize("thought", [[reasoning("Whole.")], []], ids=["thinks", "does not"])
+def test_reasoning_goes_with_a_request_that_is_retried(site, client, thought):
+    page = site.page(client, [reply(reasoning("Half"), OVERLOADED), [*thought, "Hello."]])
+    assert page.do("send", "Hi") == page.reloaded().lines
+
+
 def test_a_sub_agent_shows_its_progress_while_the_text_before_it_may_change(site, client):
     async def wait(run: RunContext) -> None:
         run.progress("waiting")
