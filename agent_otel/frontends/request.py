@@ -9,7 +9,6 @@ import attrs
 import msgspec
 
 from agent_otel.core import codec
-from agent_otel.core.errors import ConfigurationError
 from agent_otel.core.messages import Attachment
 from agent_otel.frontends.view import STORED, Call
 from agent_otel.runtime.approvals import Decision
@@ -97,7 +96,7 @@ def attachment(media_type: str, encoded: str, name: str | None) -> Attachment:
             media_type = Attachment.from_url(name).media_type
         if _MEDIA_TYPE.fullmatch(media_type):
             return Attachment(media_type.lower(), data, name=name)
-    except ConfigurationError:
+    except ValueError:  # A type that is not taken, or a name that reads as a broken URL.
         pass
     raise BadRequest(
         f"Cannot take a file of type {media_type[:100]!r}: send an image, a PDF or text."

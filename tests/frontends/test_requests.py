@@ -51,6 +51,11 @@ def test_a_file_is_taken_as_browsers_send_it(frontend, kind):
     assert request.prompt == [Attachment("text/csv", b"hi", name="Q#1.csv")]
 
 
+def test_a_file_with_no_type_and_an_odd_name_is_a_bad_request(frontend):
+    with pytest.raises(BadRequest, match="Cannot take a file"):
+        frontend.read(attaching(frontend, ("", "aGk="), name="//[notes"))
+
+
 async def test_half_an_emoji_and_a_byte_order_mark_are_read(frontend):
     body = b"\xef\xbb\xbf" + json.dumps(asking(frontend, "Hi \ud83e")).encode()
     chat = Chat(frontend, "Hello.")
