@@ -6,7 +6,7 @@ with records puts them on a `tool` message with no parts.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 import msgspec
@@ -130,7 +130,7 @@ class State:
         for call in self.unfinished():
             notes = riding.setdefault(last, [])
             if call.sub_agent is not None:
-                notes.append(records.SubAgentWrote(call.call.id, tuple(call.sub_agent)))
+                notes.append(records.SubAgentWrote(call.call.id, _as_reworded(call.sub_agent, {})))
             if call.suspended:
                 notes.append(records.CallSuspended(call.call.id, call.started))
         return [carrying(m, riding[i]) if i in riding else m for i, m in enumerate(messages)]
@@ -346,6 +346,30 @@ def reworded(answer: Message, text: str) -> Message:
     """An answer's calls under other words. It is no longer the provider's own, signed one."""
     rest = [part for part in answer.parts if type(part) not in (Text, Reasoning)]
     return Message("assistant", [Text(text), *rest] if text else rest)
+
+
+def _as_reworded(
+    journal: Sequence[Message], texts: dict[tuple[str, ...], str], path: tuple[str, ...] = ()
+) -> tuple[Message, ...]:
+    """A sub-agent's journal without the words that its `Reworded` records overrule.
+
+    It is read backwards, since those of a deeper sub-agent come in a later save than the answer.
+    `texts` has the ones still to be placed, by the `path` of call ids that leads to their journal.
+    """
+    messages = []
+    for message in reversed(journal):
+        riding = []
+        for record in reversed(message.records):
+            if type(record) is records.Reworded:
+                texts.setdefault(path, record.text)
+            elif type(record) is records.SubAgentWrote:
+                inner = _as_reworded(record.messages, texts, (*path, record.call_id))
+                record = records.SubAgentWrote(record.call_id, inner)
+            riding.append(record)
+        if message.role == "assistant" and path in texts:
+            message = reworded(message, texts.pop(path))
+        messages.append(carrying(message, reversed(riding)))
+    return tuple(reversed(messages))
 
 
 def bare(record: Record) -> Record:

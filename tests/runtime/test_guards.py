@@ -24,6 +24,7 @@ from agent_otel import (
     Toolset,
     Usage,
     dump_messages,
+    load_messages,
     pending_approvals,
     tool,
 )
@@ -288,6 +289,28 @@ def test_text_that_was_saved_before_a_sub_agent_paused_reads_as_around_run_left_
     assert "card 4111" not in str(vercel.history(store.messages))
     done = agent.run_sync(**ids, decisions={again.pending_approvals[0].id: True})
     assert "card 4111" not in dump_messages([*done.messages, *model.requests[-1].messages])
+
+
+@pytest.mark.parametrize("handoff", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_paused_history_has_a_sub_agents_text_as_its_middleware_left_it(handoff, depth, stored):
+    gated = tool(add, needs_approval=True)
+    clerk = scripted(call("add", a=1, b=1), "2", name="clerk", tools=[gated])
+    model = ScriptedModel([["card 4111", call("clerk", prompt="sum")], "Done."])
+    agent = Agent(model, name="sub", tools=[clerk.as_tool()], middleware=masking("text"))
+    for _ in range(depth):
+        tools = [agent.as_tool(handoff=handoff)]
+        agent = scripted(["Asking.", call("sub", prompt="go")], "Done.", name="sub", tools=tools)
+    ids = {"conversation_id": "c"} if stored else {}
+    agent = agent.replace(conversation_store=JsonStore()) if stored else agent
+
+    paused = agent.run_sync("go", **ids)
+    dumped = dump_messages(paused.messages)
+    assert "card 4111" not in dumped and dumped.count("Asking.") == depth
+    decisions = {paused.pending_approvals[0].id: True}
+    done = agent.run_sync(decisions=decisions, **(ids or {"history": load_messages(dumped)}))
+    assert done.text == "Done." and model.requests[-1].messages[-2].text == "card #"
 
 
 @pytest.mark.parametrize("first_id", [None, "i"])
