@@ -144,9 +144,7 @@ class Relay:
             waiting.append(call)
         if not waiting:
             for call in (*self._unstarted, *self._running.values()):
-                why = NOT_RUN if call in self._unstarted else UNKNOWN
-                call.finish(ToolResult(call.id, call.name, why, is_error=True), self._show, why)
-                self._writer.outcome(call)
+                self._give_up(call)
         self._writer.end(ending, waiting)
 
     # The draft.
@@ -253,6 +251,11 @@ class Relay:
         self._write().call(call)
         return call
 
+    def _give_up(self, call: Call) -> None:
+        why = NOT_RUN if call in self._unstarted else UNKNOWN
+        call.finish(ToolResult(call.id, call.name, why, is_error=True), self._show, why)
+        self._writer.outcome(call)
+
     def _decided(self, event: events.ToolApprovalResolved) -> None:
         if event.approved:
             self._approved[event.invocation_id].add(event.id)
@@ -280,6 +283,9 @@ class Relay:
         tool_id = event.tool_invocation_id
         if tool_id not in self._running or (tool_id in self._paused and _delegate(event)):
             return
+        # A handoff runs alone, so later calls are its own: those of a pause that it turned down.
+        while tool_id in self._handoffs and (last := next(reversed(self._running))) != tool_id:
+            self._give_up(self._running.pop(last))
         call = self._running.pop(tool_id)
         if isinstance(event, events.ToolInvoked):
             call.finish(result_of(ToolCall(call.id, call.name), event.result), self._show)

@@ -125,7 +125,9 @@ class Session:
                 await self._save()
             raise
         # A handoff's answer is its parent's, which saves it once its own guards have passed it.
-        if not (run.consumer.answers_for_parent and result.stop_reason is not StopReason.APPROVAL):
+        # One in place of a pause cannot wait: the parent would find the pause, and take it up.
+        reasons = (result.stop_reason, self._given and self._given.stop_reason)
+        if not run.consumer.answers_for_parent or StopReason.APPROVAL in reasons:
             await self._save()
 
     def _accept(self, result: RunResult[Any]) -> RunResult[Any]:

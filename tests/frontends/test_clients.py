@@ -326,6 +326,16 @@ def test_text_changes_in_its_own_step_after_a_handoff_that_failed(site, client):
     assert words(page) == ["user: Hi", "assistant: First.", "assistant: [removed]"]
 
 
+def test_a_handoff_that_answers_in_place_of_a_pause_leaves_the_answer_before_it(site, client):
+    clerk = Agent(ScriptedModel([call("refund", order=2)]), name="clerk", tools=[refund])
+    options = {"tools": [clerk.as_tool()], "middleware": [CensorAll(ANSWER_INSTEAD)]}
+    billing = Agent(ScriptedModel([call("clerk", prompt="Go")]), name="billing", **options)
+    options = {"tools": [billing.as_tool(handoff=True)], "middleware": [Censor()]}
+    page = site.page(client, [[reasoning("Hm."), call("billing")]], **options)
+    page.do("send", "Hi")
+    assert words(page) == ["user: Hi", "reasoning: Hm.", "assistant: No."] == words(page.reloaded())
+
+
 def test_a_failover_inside_a_handoff_leaves_the_text_before_it(site, client):
     models = [ScriptedModel([reply("Let me see.", OVERLOADED)]), ScriptedModel(["Done."])]
     clerk = Agent(models, name="clerk", tools=[refund], retries=0, failover=RESTART)

@@ -330,6 +330,15 @@ def test_a_second_pause_leaves_the_text_that_around_run_has_passed(first_id):
     assert reloaded == ["go", "Asking. [AI]", " [AI]", None]
 
 
+def test_a_handoffs_middleware_may_answer_in_place_of_its_sub_agents_pause():
+    clerk = scripted(call("add", a=1, b=1), name="clerk", tools=[tool(add, needs_approval=True)])
+    options = {"tools": [clerk.as_tool()], "middleware": masking("answer")}
+    billing = scripted(call("clerk", prompt="sum"), name="billing", **options)
+    result = scripted(call("billing"), tools=[billing.as_tool(handoff=True)]).run_sync("go")
+    assert (result.text, result.stop_reason) == ("No.", StopReason.COMPLETED)
+    assert not pending_approvals(result.messages)
+
+
 def test_middleware_may_decide_a_pause_itself():
     async def approve(run, prompt, call_next):
         result = await call_next(prompt)
