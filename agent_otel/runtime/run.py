@@ -262,9 +262,6 @@ class RunningCall:
         """A thread under this call may still be working."""
         self.outcome: str | None = None
         """`unknown`, `cancelled` or `paused`, when it ended with no result."""
-        self.loop: asyncio.AbstractEventLoop | None = None
-        """Its run's, if that must be told of an agent that the tool starts."""
-        self._has_agent = False
         self._counted = counted
         self._described = (name, arguments, tool, call_id, deferred)
 
@@ -276,17 +273,6 @@ class RunningCall:
         span = self.watched.span
         where = spans.origin_of(span.otel) if span else {}
         return self.run.watcher.origin(where, tool_invocation_id=self.id)
-
-    async def note_agent(self) -> None:
-        """Store that the run's spending is partial while its hand-written tool runs an agent."""
-        if self.loop and self.loop is not asyncio.get_running_loop():
-            # Not awaited: the tool may be blocking that loop.
-            asyncio.run_coroutine_threadsafe(self.note_agent(), self.loop)
-        elif self.loop and not (self._has_agent or self.ended):
-            self._has_agent = True
-            self.run.ledger.set_unrecorded(self, True)
-            self.run.journal.add(self.run.ledger.total())
-            await self.run.journal.save()
 
     def leave_thread(self) -> None:
         self.thread_left = True
@@ -305,8 +291,6 @@ class RunningCall:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.ended = True
-        if self._has_agent:
-            self.run.ledger.set_unrecorded(self, False)
         self.cancelled = self.thread_left or isinstance(error, asyncio.CancelledError)
         if (now := current.get()) and now.call is self:
             current.set(self._outer)

@@ -216,8 +216,6 @@ class Session:
         run, config = self._run, self._config
         chain = Chain(config, config.models, run)
         await chain.check_prices()
-        if run.parent_call:
-            await run.parent_call.note_agent()
         if not self._is_open:
             await self._open()
         planner = await Planner.for_run(config, run)
