@@ -2,11 +2,14 @@ import asyncio
 import contextvars
 import threading
 
+import httpx
 import pytest
 
 from agent_otel import (
+    Agent,
     AgentFailed,
     Attachment,
+    Middleware,
     RunContext,
     StepCompleted,
     Tool,
@@ -16,7 +19,8 @@ from agent_otel import (
     ToolTimeout,
     tool,
 )
-from agent_otel.testing import call
+from agent_otel.providers import OpenAICompatible
+from agent_otel.testing import FakeProvider, call
 
 from .support import add, hang, of, results, scripted, told
 
@@ -96,7 +100,8 @@ def test_any_other_exception_reaches_the_caller_unchanged(run, traces, error):
 
 
 @pytest.mark.parametrize("who", ["listener", "tool"])
-async def test_nothing_more_is_done_after_a_cancellation_that_nothing_waited_for(who):
+@pytest.mark.parametrize("calls", [1, 2])
+async def test_nothing_more_is_done_after_a_cancellation_that_nothing_waited_for(who, calls):
     acted = []
 
     async def charge() -> str:
@@ -110,25 +115,40 @@ async def test_nothing_more_is_done_after_a_cancellation_that_nothing_waited_for
             if who == "listener":
                 task.cancel()
 
-    agent = scripted(call("charge"), "Done.", tools=[charge], listeners=[listener])
+    model = FakeProvider("chat", [[call("charge")] * calls, "Done."]).model()
+    agent = Agent(model, name="support", tools=[charge], listeners=[listener])
     task = asyncio.create_task(agent.run("go"))
     with pytest.raises(asyncio.CancelledError):
         await task
     assert acted == (["answer", "charge"] if who == "tool" else ["answer"])
 
 
-async def test_a_run_that_never_has_to_wait_can_be_timed_out():
-    acted = []
+@pytest.mark.parametrize("source", ["script", "mock transport", "cache"])
+async def test_a_run_that_never_has_to_wait_can_be_timed_out(source):
+    acted, cached = [], []
 
-    async def charge(n: int) -> None:
-        acted.append(n)
+    async def charge() -> None:
+        acted.append("charge")
         deadline.reschedule(0)
 
-    agent = scripted(*[call("charge", n=n) for n in range(8)], "Done.", tools=[charge])
+    class Cache(Middleware):
+        async def around_model(self, run, model, request, call_next):
+            cached[:] = cached or [await call_next(request)]
+            return cached[0]
+
+    agent = scripted(*[call("charge")] * 8, "Done.", tools=[charge])
+    if source != "script":
+        asks = {"tool_calls": [{"function": {"name": "charge", "arguments": "{}"}}]}
+        wire = httpx.MockTransport(
+            lambda _: httpx.Response(200, json={"choices": [{"message": asks}]})
+        )
+        client = httpx.AsyncClient(transport=wire)
+        model = OpenAICompatible("m", base_url="http://127.0.0.1", api_key="", http_client=client)
+        agent = agent.replace(model=model, middleware=[Cache()] if source == "cache" else [])
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(None) as deadline:
             await agent.run("go")
-    assert acted == [0]
+    assert acted == ["charge"]
 
 
 async def test_a_failure_cancels_async_siblings_and_keeps_sync_siblings_results(traces):
