@@ -232,7 +232,7 @@ _OTEL = "opentelemetry-instrumentation-genai"
 CONTENDERS = {
     "agent-otel": Contender(ours, "agent-otel"),
     "by-hand": Contender(by_hand, "httpx httpx-aiohttp"),
-    "agno": Contender(agno, "agno==3.1.* openai openinference-instrumentation-agno"),
+    "agno": Contender(agno, "agno==3.3.* openai openinference-instrumentation-agno"),
     "strands": Contender(strands, "strands-agents[openai]==1.72.* openai"),
     "openai-agents": Contender(
         openai_agents, f"openai-agents==0.30.* openai {_OTEL}-openai-agents {_OTEL}-openai"
