@@ -84,7 +84,7 @@ _TEXT_FILES = {".csv": "text/csv", ".md": "text/markdown", ".xml": "text/xml"} |
 
 def _media_type(name: str) -> str:
     known = _TEXT_FILES.get(os.path.splitext(name)[1].lower())
-    known = known or mimetypes.guess_type(name)[0] or mimetypes.guess_type(name, strict=False)[0]
+    known = known or mimetypes.guess_type(name, strict=False)[0]
     if known is None:
         raise ConfigurationError(f"Cannot tell the type of {name!r}: give its media_type.")
     return known

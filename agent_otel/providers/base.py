@@ -231,8 +231,6 @@ class HTTPModel(abc.ABC):
     @functools.cached_property
     def endpoint(self) -> sender.Endpoint:
         route = sender.Route(
-            provider=self.provider,
-            model=self.model,
             url=urls.parse(self.base_url, " or ".join(("base_url", *self.url_variables))),
             headers={**self._fixed_key_headers(), **self.api_headers(), **self._headers},
             http_client=self.http_client,

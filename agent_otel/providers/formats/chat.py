@@ -198,5 +198,4 @@ def _call(call: ToolCall) -> Json:
 
 
 def _result(result: ToolResult) -> Json:
-    content = result.content or ("See the files that follow." if result.attachments else "")
-    return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+    return {"role": "tool", "tool_call_id": result.call_id, "content": result.content}

@@ -74,10 +74,8 @@ class Stream(Protocol):
 
 @attrs.frozen(kw_only=True, repr=False)
 class Route:
-    """How one model is reached. `provider` and `model` name it in errors."""
+    """How one model is reached."""
 
-    provider: str
-    model: str
     url: urls.BaseURL
     headers: Mapping[str, str]
     http_client: HTTPClient | None
@@ -270,7 +268,7 @@ class _Exchange(msgspec.Struct):
 
     def describe(self, error: ProviderError) -> ProviderError:
         """A copy of the error with the facts of this exchange, and none of its secrets."""
-        route, endpoint = self._endpoint.route, self._endpoint
+        endpoint = self._endpoint
         places = filter(None, (endpoint.url, endpoint.proxy))
         redact = redactor(self._transfer.sent.items(), places)
         body = None
@@ -287,8 +285,6 @@ class _Exchange(msgspec.Struct):
             status=self._status or error.status,
             code=code if CODE.fullmatch(code) else None,
             request_id=request_id and redact(request_id),
-            provider=route.provider,
-            model=route.model,
             headers={name.lower(): redact(value) for name, value in self._transfer.headers.items()},
             body=body,
             billed=None if billed == NO_USAGE else billed,
