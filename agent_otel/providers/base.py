@@ -100,11 +100,13 @@ class HTTPModel(abc.ABC):
             raise ConfigurationError(
                 f"api_key is a string or a function that gives one, not a {type(api_key).__name__}."
             )
-        for name, value in (("options", options), ("facts", facts)):
+        for name, value in (("headers", headers), ("options", options), ("facts", facts)):
             if not (value is None or isinstance(value, Mapping)):
                 raise ConfigurationError(f"{name} is a dict, not a {type(value).__name__}.")
         if not (family is None or isinstance(family, str)):
             raise ConfigurationError(f"family is a model's name, not a {type(family).__name__}.")
+        if not (price is None or isinstance(price, Price)):
+            raise ConfigurationError(f"price is a Price, not a {type(price).__name__}.")
         if base_url is not None:
             base_url = str(base_url).strip()
             urls.parse(base_url)

@@ -211,3 +211,12 @@ async def test_thinking_in_options_takes_the_temperature_away(format):
 def test_options_must_be_a_dict():
     with pytest.raises(ConfigurationError, match="options is a dict"):
         OpenAI("m", options=Settings(temperature=0))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "advice"),
+    [("headers", [("x-team", "a")], "headers is a dict"), ("price", (1, 2), "price is a Price")],
+)
+def test_a_keyword_of_the_wrong_type_is_named(keyword, value, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        OpenAI("m", **{keyword: value})
