@@ -63,7 +63,7 @@ class Anthropic(HTTPModel):
         if self.provider == vertex.PROVIDER:
             method = "streamRawPredict" if stream else "rawPredict"
             return f"/models/{quote(self.model, safe='@')}:{method}"
-        return "/messages" if self.base_url.endswith("/v1") else "/v1/messages"
+        return "/messages" if self.endpoint.url.root.endswith("/v1") else "/v1/messages"
 
     def key_headers(self, key: Key) -> dict[str, str]:
         is_token = key.expires or key.variable == "ANTHROPIC_AUTH_TOKEN"

@@ -228,7 +228,7 @@ class HTTPModel(abc.ABC):
     @property
     def base_url(self) -> str:
         url = self._base_url or from_environment(self.url_variables) or self.default_url
-        return url.strip().rstrip("/")
+        return url.strip() if "?" in url else url.strip().rstrip("/")
 
     @functools.cached_property
     def endpoint(self) -> sender.Endpoint:

@@ -70,8 +70,10 @@ class OpenAICompatible(HTTPModel):
     @property
     def base_url(self) -> str:
         url = super().base_url
-        whole = self._base_url or url.endswith("/v1")
-        return url if whole else url + self._preset.url_suffix
+        root, mark, query = url.partition("?")
+        root = root.rstrip("/")
+        whole = self._base_url or root.endswith("/v1")
+        return url if whole else root + self._preset.url_suffix + mark + query
 
     def _served_by(self) -> str:
         return self.provider if self._preset.url else "other"

@@ -48,7 +48,7 @@ class Gemini(HTTPModel):
         )
 
     def path(self, stream: bool) -> str:
-        version = "" if re.search(r"[^/]/v\d\w*(/|$)", self.base_url) else "/v1beta"
+        version = "" if re.search(r"[^/]/v\d\w*(/|$)", self.endpoint.url.root) else "/v1beta"
         name = quote(self.model.removeprefix("models/"), safe="")
         method = "streamGenerateContent?alt=sse" if stream else "generateContent"
         return f"{version}/models/{name}:{method}"

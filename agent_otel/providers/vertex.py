@@ -13,11 +13,12 @@ def base_url(
     given: str | None, project: str | None, location: str | None, publisher: str
 ) -> str | None:
     """The URL that ends with the publisher, or None if the arguments do not point at Vertex."""
-    root = (given or "").rstrip("/")
+    root, mark, query = (given or "").partition("?")
+    root, end = root.rstrip("/"), f"/publishers/{publisher}{mark}{query}"
     if "/publishers/" in root:
-        return root
+        return given
     if re.search(r"/projects/[^/]+/locations/[^/]+$", root):
-        return f"{root}/publishers/{publisher}"
+        return root + end
     if project is None:
         if location is not None:
             raise ConfigurationError("location= is for Vertex AI, which needs project= too.")
@@ -31,7 +32,7 @@ def base_url(
     root = root or f"https://{_host(location)}"
     root += "" if re.search(r"/v\d\w*$", root) else "/v1"
     project = quote(project, safe=":")
-    return f"{root}/projects/{project}/locations/{location}/publishers/{publisher}"
+    return f"{root}/projects/{project}/locations/{location}{end}"
 
 
 def _host(location: str) -> str:

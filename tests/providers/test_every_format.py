@@ -4,6 +4,7 @@ import base64
 import json
 
 import attrs
+import httpx
 import pytest
 from aiohttp import test_utils, web
 
@@ -12,6 +13,7 @@ from agent_otel import (
     ConfigurationError,
     Message,
     Middleware,
+    ProviderError,
     Settings,
     TextDelta,
     ToolCall,
@@ -220,3 +222,33 @@ def test_options_must_be_a_dict():
 def test_a_keyword_of_the_wrong_type_is_named(keyword, value, advice):
     with pytest.raises(ConfigurationError, match=advice):
         OpenAI("m", **{keyword: value})
+
+
+@pytest.mark.parametrize(
+    ("cls", "path", "keywords"),
+    [
+        (OpenAI, "/v1", {}),
+        (Anthropic, "/v1", {}),
+        (Anthropic, "/v1/projects/p/locations/global", {}),
+        (Gemini, "/v1beta", {}),
+        (Gemini, "", {"project": "p"}),
+        (OpenAICompatible, "", {"provider": "groq"}),
+    ],
+)
+async def test_a_query_in_the_base_url_changes_nothing_else(monkeypatch, cls, path, keywords):
+    urls = []
+
+    def refuse(request):
+        urls.append(str(request.url))
+        return httpx.Response(400)
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(refuse))
+    for query in ("", "?team=a/"):
+        url = f"http://127.0.0.1{path}{query}"
+        monkeypatch.setenv("GROQ_BASE_URL", url)
+        given = None if cls is OpenAICompatible else url
+        with pytest.raises(ProviderError):
+            await agent(cls("m", api_key="k", base_url=given, http_client=client, **keywords)).run(
+                "Hi"
+            )
+    assert urls[1] == f"{urls[0]}?team=a/"
