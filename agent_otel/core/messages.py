@@ -5,7 +5,7 @@ from __future__ import annotations
 import mimetypes
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Buffer, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -54,8 +54,10 @@ class Attachment:
             )
         if (self.data is None) == (self.url is None):
             raise ConfigurationError("An Attachment takes exactly one of data= and url=.")
-        if isinstance(self.data, str):
-            raise ConfigurationError("An Attachment's data is bytes, not base64 text or a path.")
+        if not (self.data is None or isinstance(self.data, Buffer)):
+            raise ConfigurationError(
+                "An Attachment's data is bytes, not base64 text, a path or an open file."
+            )
 
     @property
     def is_image(self) -> bool:
@@ -83,8 +85,10 @@ _TEXT_FILES = {".csv": "text/csv", ".md": "text/markdown", ".xml": "text/xml"} |
 
 
 def _media_type(name: str) -> str:
-    known = _TEXT_FILES.get(os.path.splitext(name)[1].lower())
-    known = known or mimetypes.guess_type(name, strict=False)[0]
+    guess, compression = mimetypes.guess_type(name, strict=False)
+    if compression:
+        raise ConfigurationError(f"Cannot attach {name!r}, which is compressed: unpack it first.")
+    known = _TEXT_FILES.get(os.path.splitext(name)[1].lower(), guess)
     if known is None:
         raise ConfigurationError(f"Cannot tell the type of {name!r}: give its media_type.")
     return known

@@ -1,7 +1,10 @@
 """What must hold alike in all five formats. All traffic here is synthetic."""
 
 import base64
+import gzip
+import io
 import json
+from pathlib import Path
 
 import attrs
 import httpx
@@ -252,3 +255,16 @@ async def test_a_query_in_the_base_url_changes_nothing_else(monkeypatch, cls, pa
                 "Hi"
             )
     assert urls[1] == f"{urls[0]}?team=a/"
+
+
+@pytest.mark.parametrize("data", [Path("cat.png"), io.BytesIO(b"png")])
+def test_an_attachments_data_must_be_bytes(data):
+    with pytest.raises(ConfigurationError, match="data is bytes"):
+        Attachment("image/png", data)
+
+
+def test_a_compressed_file_is_not_taken_for_what_it_holds(tmp_path):
+    path = tmp_path / "orders.csv.gz"
+    path.write_bytes(gzip.compress(b"city"))
+    with pytest.raises(ConfigurationError, match="unpack"):
+        Attachment.from_path(path)
