@@ -1,9 +1,13 @@
 """What must hold alike in all five formats. All traffic here is synthetic."""
 
 import base64
+import gzip
+import io
 import json
+from pathlib import Path
 
 import attrs
+import httpx
 import pytest
 from aiohttp import test_utils, web
 
@@ -12,6 +16,7 @@ from agent_otel import (
     ConfigurationError,
     Message,
     Middleware,
+    ProviderError,
     Settings,
     TextDelta,
     ToolCall,
@@ -211,3 +216,55 @@ async def test_thinking_in_options_takes_the_temperature_away(format):
 def test_options_must_be_a_dict():
     with pytest.raises(ConfigurationError, match="options is a dict"):
         OpenAI("m", options=Settings(temperature=0))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "advice"),
+    [("headers", [("x-team", "a")], "headers is a dict"), ("price", (1, 2), "price is a Price")],
+)
+def test_a_keyword_of_the_wrong_type_is_named(keyword, value, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        OpenAI("m", **{keyword: value})
+
+
+@pytest.mark.parametrize(
+    ("cls", "path", "keywords"),
+    [
+        (OpenAI, "/v1", {}),
+        (Anthropic, "/v1", {}),
+        (Anthropic, "/v1/projects/p/locations/global", {}),
+        (Gemini, "/v1beta", {}),
+        (Gemini, "", {"project": "p"}),
+        (OpenAICompatible, "", {"provider": "groq"}),
+    ],
+)
+async def test_a_query_in_the_base_url_changes_nothing_else(monkeypatch, cls, path, keywords):
+    urls = []
+
+    def refuse(request):
+        urls.append(str(request.url))
+        return httpx.Response(400)
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(refuse))
+    for query in ("", "?team=a/"):
+        url = f"http://127.0.0.1{path}{query}"
+        monkeypatch.setenv("GROQ_BASE_URL", url)
+        given = None if cls is OpenAICompatible else url
+        with pytest.raises(ProviderError):
+            await agent(cls("m", api_key="k", base_url=given, http_client=client, **keywords)).run(
+                "Hi"
+            )
+    assert urls[1] == f"{urls[0]}?team=a/"
+
+
+@pytest.mark.parametrize("data", [Path("cat.png"), io.BytesIO(b"png")])
+def test_an_attachments_data_must_be_bytes(data):
+    with pytest.raises(ConfigurationError, match="data is bytes"):
+        Attachment("image/png", data)
+
+
+def test_a_compressed_file_is_not_taken_for_what_it_holds(tmp_path):
+    path = tmp_path / "orders.csv.gz"
+    path.write_bytes(gzip.compress(b"city"))
+    with pytest.raises(ConfigurationError, match="unpack"):
+        Attachment.from_path(path)
