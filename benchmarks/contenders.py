@@ -233,12 +233,12 @@ CONTENDERS = {
     "agent-otel": Contender(ours, "agent-otel"),
     "by-hand": Contender(by_hand, "httpx httpx-aiohttp"),
     "agno": Contender(agno, "agno==3.3.* openai openinference-instrumentation-agno"),
-    "strands": Contender(strands, "strands-agents[openai]==1.72.* openai"),
+    "strands": Contender(strands, "strands-agents[openai]==1.73.* openai"),
     "openai-agents": Contender(
-        openai_agents, f"openai-agents==0.30.* openai {_OTEL}-openai-agents {_OTEL}-openai"
+        openai_agents, f"openai-agents==0.33.* openai {_OTEL}-openai-agents {_OTEL}-openai"
     ),
     "langchain": Contender(langchain, f"langchain==1.7.* langchain-openai {_OTEL}-langchain"),
-    "pydantic-ai": Contender(pydantic_ai, "pydantic-ai-slim[openai]==2.85.* openai"),
+    "pydantic-ai": Contender(pydantic_ai, "pydantic-ai-slim[openai]==2.86.* openai"),
 }
 
 ENVIRONMENT = {
