@@ -32,8 +32,10 @@ class Settings:
             raise ConfigurationError(
                 f"Unknown reasoning_effort {self.reasoning_effort!r}: use one of {_EFFORTS}."
             )
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise ConfigurationError("max_tokens must be at least 1.")
+        if (most := self.max_tokens) is not None and not (
+            isinstance(most, int | float) and most >= 1
+        ):
+            raise ConfigurationError(f"max_tokens must be at least 1, not {most!r}.")
 
 
 @attrs.frozen

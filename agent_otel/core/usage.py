@@ -37,9 +37,13 @@ def believable(usage: Usage) -> Usage:
     """`usage`, with None for each count that no request could have."""
     counts = _counts(usage)
     for count in counts:
-        if count is not None and not 0 <= count < _TOO_MANY:
-            return Usage(*[n if n is not None and 0 <= n < _TOO_MANY else None for n in counts])
+        if count is not None and not _is_count(count):
+            return Usage(*[n if _is_count(n) else None for n in counts])
     return usage
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 <= value < _TOO_MANY
 
 
 @attrs.frozen

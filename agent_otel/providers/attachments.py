@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 from collections import deque
+from urllib.parse import unquote_to_bytes
 
 import attrs
 
@@ -14,6 +15,7 @@ from agent_otel.core.messages import Attachment, Text
 
 _PDF = "application/pdf"
 _WEB = ("http://", "https://")
+_BASE64_URL = rb"data:[^,]*;base64,"
 _SHORTEST_SIGNATURE = 8
 _MANY_IMAGES = 20
 
@@ -95,7 +97,7 @@ class Attachments:
     def fit(self, given: Attachment) -> Attachment | Text:
         file = _as_it_is(given)
         if file.data is not None and not _is_media(file):
-            return _as_text(file, media.decoded(file.data, file.media_type))
+            return _as_text(file, media.decoded(bytes(file.data), file.media_type))
         if reason := self._objection(file):
             data = file.data or b""
             text = not media.media_type_of(data) and media.text_of(data)  # An SVG, an error page.
@@ -173,17 +175,19 @@ def _is_media(file: Attachment) -> bool:
 
 
 def _as_it_is(file: Attachment) -> Attachment:
-    """An image or a PDF under its true type, and as bytes if it came as base64."""
+    """An image or a PDF under its true type, and as bytes if it came encoded."""
     if file.data is not None and not _is_media(file):
         return file
     if file.data is None and not (file.url or "").startswith("data:"):
         kind = file.media_type.partition(";")[0].strip().lower().replace("/jpg", "/jpeg")
         return attrs.evolve(file, media_type=kind)
     data = bytes(file.data) if file.data is not None else (file.url or "").encode()
-    if not media.media_type_of(data):
+    if file.data is None and not re.match(_BASE64_URL, data):
+        data = unquote_to_bytes(data.partition(b",")[2])
+    elif not media.media_type_of(data):
         with contextlib.suppress(ValueError):
             decoded = base64.b64decode(data.rpartition(b";base64,")[2])
-            if media.media_type_of(decoded) or re.match(rb"data:[^,]*;base64,", data):
+            if media.media_type_of(decoded) or re.match(_BASE64_URL, data):
                 data = decoded
     return attrs.evolve(
         file, media_type=media.media_type_of(data) or file.media_type, data=data, url=None

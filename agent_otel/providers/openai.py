@@ -88,7 +88,8 @@ class AzureOpenAI(_Responses):
         url = urlsplit(endpoint)
         path = re.sub(r"/openai(/(v1|deployments|responses)(/.*)?)?$", "", url.path.rstrip("/"))
         path = path if path.endswith("/v1") else f"{path}/openai/v1"
-        return url._replace(path=path, query="").geturl()
+        query = "&".join(p for p in url.query.split("&") if not p.startswith("api-version="))
+        return url._replace(path=path, query=query).geturl()
 
     def key_headers(self, key: Key) -> dict[str, str]:
         return super().key_headers(key) if key.expires else {"api-key": key.value}

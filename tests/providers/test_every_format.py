@@ -23,7 +23,7 @@ from agent_otel import (
     ToolSearch,
 )
 from agent_otel.core.messages import ToolResult
-from agent_otel.providers import Anthropic, Bedrock, Gemini, OpenAI, OpenAICompatible
+from agent_otel.providers import Anthropic, AzureOpenAI, Bedrock, Gemini, OpenAI, OpenAICompatible
 from agent_otel.testing import FakeProvider, call, search
 from tests.providers import replies, test_anthropic, test_bedrock
 from tests.providers.replies import agent, ping, streamed
@@ -231,6 +231,7 @@ def test_a_keyword_of_the_wrong_type_is_named(keyword, value, advice):
     ("cls", "path", "keywords"),
     [
         (OpenAI, "/v1", {}),
+        (AzureOpenAI, "", {}),
         (Anthropic, "/v1", {}),
         (Anthropic, "/v1/projects/p/locations/global", {}),
         (Gemini, "/v1beta", {}),
@@ -268,3 +269,30 @@ def test_a_compressed_file_is_not_taken_for_what_it_holds(tmp_path):
     path.write_bytes(gzip.compress(b"city"))
     with pytest.raises(ConfigurationError, match="unpack"):
         Attachment.from_path(path)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"url": "data:text/plain,caf%C3%A9%20au,lait"}, {"data": memoryview("café au,lait".encode())}],
+)
+async def test_a_text_file_is_read_from_any_data_url_or_buffer(given):
+    fake = FakeProvider("chat", ["Read."])
+    await agent(fake.model()).run(["Read it.", Attachment("text/plain", **given)])
+    assert "<file>\ncafé au,lait\n</file>" in fake.requests[0]["messages"][-1]["content"][1]["text"]
+
+
+async def test_a_count_that_is_no_number_is_unknown():
+    said = {"type": "message", "content": [{"type": "output_text", "text": "Hi."}]}
+    usage = {"input_tokens": "10", "output_tokens": 5}
+    body = {"status": "completed", "output": [said], "usage": usage}
+    client = httpx.AsyncClient(
+        transport=httpx.MockTransport(lambda _: httpx.Response(200, json=body))
+    )
+    model = OpenAI("m", api_key="k", base_url="http://127.0.0.1", http_client=client)
+    result = await agent(model).run("Hi")
+    assert (result.text, result.usage.input_tokens, result.usage.output_tokens) == ("Hi.", None, 5)
+
+
+def test_max_tokens_read_from_a_setting_is_named():
+    with pytest.raises(ConfigurationError, match="not '100'"):
+        Settings(max_tokens="100")
