@@ -3,7 +3,6 @@
 It reads the run's state, does one thing, and adds to the journal.
 """
 
-import asyncio
 from typing import Any
 
 from agent_otel.core.errors import ContextOverflow, StepLimitReached
@@ -85,8 +84,6 @@ class Loop:
                 f"(max_steps={self._config.max_steps})."
             )
         run.ledger.check()
-        if answered.model is None or answered.response.raw is None:
-            await asyncio.sleep(0)  # No server was waited for: let a timeout or a stop through.
         await self._consumer.caught_up()
         return await self._call_tools(step)
 

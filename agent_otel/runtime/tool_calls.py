@@ -122,13 +122,14 @@ class Batch:
         return [*groups, handoffs[:1]] if handoffs else groups
 
     async def _run_together(self, group: list[_Job]) -> None:
-        journal = self._journal
+        journal, loop = self._journal, asyncio.get_running_loop()
         for job in group:
             if not job.is_search:
                 self._mark_started(job)
         try:
             await journal.save()  # If the process dies now, the next run knows what was tried.
-            await self._side_by_side(group)
+            # Not eagerly: with an instant model, only here can a timeout or a stop get through.
+            await _all_of([loop.create_task(self._settle(job)) for job in group])
             if self._error is not None:
                 raise self._error
         finally:
@@ -137,20 +138,6 @@ class Batch:
                     call = job.state.call
                     not_run = refusal(call, outcomes.NOT_RUN)
                     journal.add(not_run, CallSuspended(call.id, started=False))
-
-    async def _side_by_side(self, group: list[_Job]) -> None:
-        """A cancellation is passed on to the calls' tasks, and raised once they have all ended."""
-        waiter = asyncio.current_task()
-        assert waiter
-        before = waiter.cancelling()
-        # Each starts at once, unless a cancellation is on its way, which must come first.
-        tasks = [
-            asyncio.Task(self._settle(job), eager_start=not waiter.cancelling()) for job in group
-        ]
-        await (tasks[0] if len(tasks) == 1 else asyncio.gather(*tasks, return_exceptions=True))
-        if waiter.cancelling() > before:  # A lone task took it, or ended before it could.
-            await asyncio.sleep(0)
-            raise asyncio.CancelledError
 
     def _mark_started(self, job: _Job) -> None:
         each, key, job.begun = job.state, job.state.key, job.again
@@ -305,6 +292,16 @@ class Batch:
 
 def _is_sequential(job: _Job) -> bool:
     return job.tool is not None and job.tool.sequential
+
+
+async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
+    """A cancellation is passed on to the tasks, and raised once they have all ended."""
+    waiter = asyncio.current_task()
+    assert waiter
+    before = waiter.cancelling()
+    await (tasks[0] if len(tasks) == 1 else asyncio.gather(*tasks, return_exceptions=True))
+    if waiter.cancelling() > before:  # A lone task took it and ended without raising.
+        raise asyncio.CancelledError
 
 
 def _as_returned(content: str) -> Any:

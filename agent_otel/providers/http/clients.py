@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import contextvars
 import logging
@@ -63,7 +62,6 @@ class ClientTransfer:
         await authorize(self._request)
 
     async def start(self) -> int:
-        await asyncio.sleep(0)  # The runtime counts on a wait here, and a mock transport has none.
         request = self._request
         if request.url.query:
             logging.getLogger(self._library.__name__).addFilter(_hide_query)  # Added only once.
