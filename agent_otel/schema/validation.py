@@ -40,9 +40,26 @@ def schema_checker(name: str, schema: Json) -> Callable[[Json], None]:
             if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
                 yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
 
-        checker = jsonschema.validators.extend(
-            jsonschema.Draft202012Validator, {"pattern": pattern, "multipleOf": multiple}
-        )
+        def by_pattern(inner: Any, forms: Json, value: Any, _: Any) -> Iterator[Exception]:
+            for wanted, key in itertools.product(forms, value if isinstance(value, dict) else ()):
+                if regex.search(wanted, key):
+                    yield from inner.descend(value[key], forms[wanted], path=key)
+
+        def others(inner: Any, form: Any, value: Any, node: Json) -> Iterator[Exception]:
+            if not (isinstance(value, dict) and (patterns := [*node.get("patternProperties", ())])):
+                yield from usual.VALIDATORS["additionalProperties"](inner, form, value, node)
+                return
+            for key in value:
+                if key in node.get("properties", ()) or any(regex.search(p, key) for p in patterns):
+                    continue
+                if form is False:
+                    yield jsonschema.ValidationError(f"{key!r} does not match any of {patterns}")
+                else:
+                    yield from inner.descend(value[key], form, path=key)
+
+        usual = jsonschema.Draft202012Validator
+        keywords = {"pattern": pattern, "multipleOf": multiple, "patternProperties": by_pattern}
+        checker = jsonschema.validators.extend(usual, keywords | {"additionalProperties": others})
         # With a registry of its own, a validator fetches no remote $ref.
         return checker(schema, registry=referencing.Registry())
 

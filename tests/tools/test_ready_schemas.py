@@ -104,6 +104,21 @@ def test_a_pattern_in_javascripts_syntax_is_checked():
         greet.bind({"name": "41"}, None)
 
 
+@pytest.mark.parametrize("others", [False, {"type": "null"}])
+def test_names_may_have_a_pattern_in_javascripts_syntax(others):
+    ages = {
+        "properties": {"#": {}},
+        "patternProperties": {r"^\p{L}+$": {"type": "integer"}},
+        "additionalProperties": others,
+    }
+    note = Tool("note", "", {"properties": {"ages": ages}}, lambda ages: ages)
+    assert note.bind({"ages": {"Zoë": 41, "#": 1}}, None)() == {"Zoë": 41, "#": 1}
+    with pytest.raises(ToolError, match=r"not of type 'integer'.*Zoë"):
+        note.bind({"ages": {"Zoë": "old"}}, None)
+    with pytest.raises(ToolError, match="R2" if others else r"'R2'.*p\{L\}"):
+        note.bind({"ages": {"R2": 41}}, None)
+
+
 @pytest.mark.parametrize(
     ("step", "value", "fits"),
     [(0.01, 19.99, True), (0.1, 0.3, True), (5, 10.0, True), (0.01, 19.995, False), (2, 3, False)],
