@@ -96,7 +96,7 @@ class Scrubber:
             return literal[0]
 
         # A tool's result is often JSON text, whose escapes would hide a secret from a pattern.
-        if text.startswith(("{", "[", '"')) and "\\" in text:
+        if "\\" in text and text.lstrip().startswith(("{", "[", '"')):
             text = _JSON_STRING.sub(unescaped, text, self._limit)
         return redact(text)
 
