@@ -4,8 +4,6 @@ genai-prices finds a model's rates. The sum is done here: its own takes a hundre
 and cannot be cached, since token counts never repeat. A test compares the two for every model.
 """
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Iterable

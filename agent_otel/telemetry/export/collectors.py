@@ -31,7 +31,7 @@ from agent_otel.telemetry.export.batches import Batch
 from agent_otel.telemetry.export.outbox import Limits, Outbox
 from agent_otel.telemetry.export.settings import Settings, Target, has_own_endpoint
 from agent_otel.telemetry.export.transports import Answer, Outcome, Transport, transport_to
-from agent_otel.telemetry.guards import report
+from agent_otel.telemetry.guards import harmless
 from agent_otel.telemetry.metrics import count_dropped_spans
 
 STALL_SECONDS = 3.0
@@ -86,12 +86,10 @@ class Collector:
         """For the provider's `force_flush`. Once `drain` has given up, it waits no more."""
         return self.start_flush()(0 if self.given_up else timeout_millis / 1000)
 
+    @harmless
     def _collect_now(self) -> None:
-        try:
-            with self._collecting:
-                self.collect()
-        except Exception as error:
-            report(error)
+        with self._collecting:
+            self.collect()
 
     def _work(self) -> None:
         while True:
