@@ -106,3 +106,41 @@ def test_spans_that_an_accepting_receiver_rejects_are_counted(receiver):
     env = receiver.env() | {"OTEL_METRICS_EXPORTER": "none"}
     done = program("setup(); ask(); assert not flush(30)", env)
     assert done.stderr == "2 spans were dropped (rejected).\n"
+
+
+@pytest.mark.parametrize("count", ['"2"', "2"])
+def test_spans_that_are_rejected_in_json_are_counted(receiver, count):
+    receiver.content_type = "application/json"
+    receiver.reply = f'{{"partialSuccess": {{"rejectedSpans": {count}}}, "new": 1}}'.encode()
+    env = pointing_at(receiver.url(), "http/json") | {"OTEL_METRICS_EXPORTER": "none"}
+    done = program("setup(); ask(); assert not flush(30)", env)
+    assert done.stderr == "2 spans were dropped (rejected).\n"
+
+
+def test_a_span_with_a_huge_name_or_status_holds_up_no_other(receiver):
+    """The SDK copies an exception's message into the status, however long."""
+    receiver.most_bytes = 5000
+    program(
+        """
+        setup()
+        span = trace.get_tracer("app").start_span("n" * 9000)
+        span.add_event("e" * 9000)
+        span.set_status(trace.StatusCode.ERROR, "é" * 9000)
+        span.end()
+        ask()
+        assert flush(5)
+        """,
+        receiver.env(),
+    )
+    assert receiver.names == ["n" * 256, *RUN]
+
+
+def test_a_span_that_is_refused_without_its_long_values_is_dropped(receiver):
+    receiver.most_bytes, receiver.status["traces"] = 5000, 400
+    source = "setup(); trace.get_tracer('app').start_span('a', attributes={'a': 'x' * 9000}).end()"
+    assert program(source, receiver.env()).stderr == "1 spans were dropped (400).\n"
+
+
+def test_a_flush_may_wait_without_limit(receiver):
+    program("setup(); ask(); assert flush(float('inf'))", receiver.env())
+    assert receiver.names == RUN

@@ -239,6 +239,14 @@ def test_several_processes_write_one_file_and_call_no_receiver(tmp_path):
     assert Counter(span.name for line in lines for span in parse_spans(line)) == Counter(RUN * 60)
 
 
+def test_the_file_may_be_a_pipe():
+    done = program("setup(file='/dev/stdout'); ask()", {})
+    assert done.stderr == ""
+    assert [
+        span.name for line in done.stdout.splitlines() for span in parse_spans(line.encode())
+    ] == RUN
+
+
 def test_a_file_that_cannot_be_written_is_refused_at_once(tmp_path):
     with pytest.raises(ConfigurationError, match="cannot be written"):
         setup(file=tmp_path)

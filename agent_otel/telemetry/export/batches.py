@@ -33,10 +33,12 @@ class Batch:
         return [self._part(0, middle), self._part(middle, self.count)]
 
     def slim(self) -> Batch:
-        """The same spans without their long attributes, which they count as dropped."""
+        """The same spans with long names and statuses cut, and long attributes dropped."""
         request = self._parse()
-        spans = itertools.chain(*self._lists(request)) if self.signal == "traces" else ()
-        for span in spans:
+        for span in itertools.chain(*self._lists(request)):
+            span.status.message = span.status.message[:_SLIM_VALUE_BYTES]
+            for named in (span, *span.events):
+                named.name = named.name[:_SLIM_VALUE_BYTES]
             for holder in (span, *span.events, *span.links):
                 for at in reversed(range(len(holder.attributes))):
                     if holder.attributes[at].ByteSize() > _SLIM_VALUE_BYTES:

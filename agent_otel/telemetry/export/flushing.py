@@ -22,6 +22,7 @@ def flush(ours: Sequence[Flush], timeout: float) -> bool:
     # Even the providers that `setup()` made may have processors of the application's.
     providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
     theirs = [provider.force_flush for provider in providers if hasattr(provider, "force_flush")]
+    timeout = min(timeout, threading.TIMEOUT_MAX / 2)  # Waits overflow near the maximum.
     deadline = time.monotonic() + timeout
     outcomes: list[bool] = []
 

@@ -24,6 +24,7 @@ _COMPRESS_ABOVE_BYTES = 4 * 1024 * 1024
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.2, 4.0, 60.0
 _LOG_EVERY_SECONDS = 30.0
 _ASK_DOCTOR = "`agent-otel doctor` may tell why."
+_SLIMMED = "A span was too large for the receiver, and went without its long values."
 _ITEMS = {"traces": "spans", "metrics": "metrics"}
 
 Loss = Callable[[int, str], None]
@@ -146,9 +147,13 @@ class Outbox:
                     for half in batch.halves():
                         self._deliver(half)
                     return
-                if self._deliver_slim(batch):
+                if batch.signal == "metrics":
+                    self.lose(1, "too_large")  # The next export has the same totals.
                     return
-            elif answer.outcome not in (Outcome.UNREACHED, Outcome.BUSY):
+                if (answer := self._send(batch.slim())).outcome is Outcome.ACCEPTED:
+                    self._warn(_SLIMMED)
+            # If even a slim span is too large, the receiver refuses every size for now.
+            if answer.outcome not in (Outcome.UNREACHED, Outcome.BUSY, Outcome.TOO_LARGE):
                 if answer.outcome is not Outcome.ACCEPTED:
                     self.lose(batch.count, str(answer.status))
                 elif answer.rejected:
@@ -163,16 +168,6 @@ class Outbox:
             if self._overflowed:  # Newer batches have been dropped, and this one is the oldest.
                 self.lose(batch.count, "backlog_full")
                 return
-
-    def _deliver_slim(self, batch: Batch) -> bool:
-        """Settle one item that is too large. False if the receiver refuses every size for now."""
-        if batch.signal == "metrics":
-            self.lose(1, "too_large")  # The next export has the same totals.
-        elif self._send(batch.slim()).outcome is Outcome.ACCEPTED:
-            self._warn("A span was too large for the receiver, and went without its long values.")
-        else:
-            return False
-        return True
 
     def _send(self, batch: Batch) -> Answer:
         try:

@@ -16,6 +16,7 @@ import requests
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from agent_otel.core import codec
 from agent_otel.telemetry.export.batches import Batch
 from agent_otel.telemetry.export.settings import GRPC, JSON, Target
 
@@ -103,7 +104,8 @@ class Http:
         content_type = response.headers.get("content-type", "")
         if outcome is Outcome.ACCEPTED and "text/html" in content_type:
             outcome = Outcome.REFUSED  # A web page, such as a login form.
-        rejected = _rejected(response.content) if "protobuf" in content_type else 0
+        read = _rejected if "protobuf" in content_type else _rejected_in_json
+        rejected = read(response.content)
         return Answer(outcome, status, "", float(wait) if wait.isdecimal() else 0.0, rejected)
 
     def close(self) -> None:
@@ -171,7 +173,7 @@ class File:
         line = batch.json() + b"\n"
         try:
             with self.path.open("a+b", buffering=0) as file:
-                if end := file.tell():
+                if file.seekable() and (end := file.tell()):
                     file.seek(end - 1)
                     if file.read(1) != b"\n":  # A writer was killed, or the disk was full.
                         line = b"\n" + line
@@ -194,4 +196,11 @@ def _rejected(reply: bytes) -> int:
     """The reply for metrics has the same fields, and counts data points."""
     with contextlib.suppress(DecodeError):
         return max(ExportTraceServiceResponse.FromString(reply).partial_success.rejected_spans, 0)
+    return 0
+
+
+def _rejected_in_json(reply: bytes) -> int:
+    with contextlib.suppress(Exception):  # A proxy may answer with anything.
+        partial = codec.decode(reply)["partialSuccess"]
+        return max(int(partial.get("rejectedSpans") or partial["rejectedDataPoints"]), 0)
     return 0
