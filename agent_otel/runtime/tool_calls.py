@@ -128,7 +128,7 @@ class Batch:
                 self._mark_started(job)
         try:
             await journal.save()  # If the process dies now, the next run knows what was tried.
-            # Not eagerly: with an instant model, only here can a timeout or a stop get through.
+            # Not eagerly: a timeout or a stop that is on its way must come before the calls act.
             await _all_of([loop.create_task(self._settle(job)) for job in group])
             if self._error is not None:
                 raise self._error

@@ -16,6 +16,7 @@ from agent_otel import (
     ToolCall,
     ToolError,
     ToolFailed,
+    ToolInvoked,
     ToolTimeout,
     tool,
 )
@@ -149,6 +150,37 @@ async def test_a_run_that_never_has_to_wait_can_be_timed_out(source):
         async with asyncio.timeout(None) as deadline:
             await agent.run("go")
     assert acted == ["charge"]
+
+
+async def test_a_stop_comes_between_sequential_calls_that_never_wait():
+    acted = []
+
+    @tool(sequential=True)
+    async def charge(n: int) -> None:
+        acted.append(n)
+
+    agent = scripted([call("charge", n=n) for n in range(5)], "Done.", tools=[charge])
+    async with agent.stream("go") as stream:
+        async for event in stream:
+            if type(event) is ToolInvoked:
+                stream.stop()
+    assert acted == [0]
+
+
+async def test_an_approved_call_does_not_act_once_the_time_is_up():
+    acted = []
+
+    @tool(needs_approval=True)
+    async def charge() -> None:
+        acted.append("charge")
+
+    agent = scripted(call("charge"), "Done.", tools=[charge])
+    paused = await agent.run("go")
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            yes = {paused.pending_approvals[0].id: True}
+            await agent.run(history=paused.messages, decisions=yes)
+    assert acted == []
 
 
 async def test_a_failure_cancels_async_siblings_and_keeps_sync_siblings_results(traces):
