@@ -66,8 +66,12 @@ class Scrubber:
         if isinstance(value, dict):
             if next(seen) > limit:
                 return CUT_MARK
-            pairs = zip(itertools.islice(value.items(), limit), seen, strict=False)
-            return {str(self.value(key)): self.value(item, seen) for (key, item), _ in pairs}
+            shown: codec.Json = {}
+            for (key, item), _ in zip(itertools.islice(value.items(), limit), seen, strict=False):
+                if (name := str(self.value(key))) in shown:  # Two secrets, with one mask.
+                    name = f"{name} ({len(shown) + 1})"
+                shown[name] = self.value(item, seen)
+            return shown
         if isinstance(value, (list, tuple)):
             items = itertools.takewhile(lambda _: next(seen) <= limit, value)
             return [self.value(item, seen) for item in items]
@@ -95,8 +99,8 @@ class Scrubber:
                 return codec.encode(hidden).decode()
             return literal[0]
 
-        # A tool's result is often JSON text, whose escapes would hide a secret from a pattern.
-        if "\\" in text and text.lstrip().startswith(("{", "[", '"')):
+        # A tool's result often holds JSON text, whose escapes would hide a secret from a pattern.
+        if "\\" in text:
             text = _JSON_STRING.sub(unescaped, text, self._limit)
         return redact(text)
 

@@ -137,13 +137,20 @@ def test_what_lies_beyond_the_cap_is_never_walked(traces):
     assert len(seen) < 5000
 
 
-@pytest.mark.parametrize("write", [dict, json.dumps, lambda value: f"\n {json.dumps(value)}"])
+@pytest.mark.parametrize("write", [dict, json.dumps, lambda value: f"Found: {json.dumps(value)}"])
 def test_json_escapes_hide_no_secret_from_the_redactor(traces, write):
     value = write({"note": 'Card:\n41114111, "Madame Zoë"'})
     returning(value, redact=lambda text: re.sub(r'\b\d{8}\b|"Madame Zoë"', "#", text))
 
     assert b"41114111" not in exported(traces) and b"Madame" not in exported(traces)
     assert "Card:" in traces.all("chat *")[1].attributes["gen_ai.input.messages"]
+
+
+def test_keys_that_are_redacted_alike_keep_their_values(traces):
+    returning({"41114111": 1, "42224222": 2}, redact=lambda text: re.sub(r"\d{8}", "#", text))
+
+    result = traces.all("execute_tool fetch")[0].attributes["gen_ai.tool.call.result"]
+    assert json.loads(result) == {"#": 1, "# (2)": 2}
 
 
 def test_the_cap_can_be_raised_and_never_passes_the_sdks_own(traces, monkeypatch):
