@@ -52,9 +52,11 @@ def setup(
     with workers.lock:
         try:
             # A worker that is given no more than a redactor still exports as its parent does.
-            exports = [] if service_name or path else _inherited()
+            exports = () if service_name or path else _inherited()
             if all(export.file_only for export in exports):
-                _export(Export(service_name, path))
+                # Only a redactor can stand in for the processors that guard the parent's file.
+                exports = exports if redact else ()
+                _export(Export(exports[0].service_name if exports else service_name, path))
             for export in exports:
                 _export(export)
         finally:
@@ -70,20 +72,15 @@ def inherit() -> None:
             if received := workers.received():
                 exports = _inherited()
                 # The processors of a provider that the parent set itself may rewrite text too.
-                if any(export.file_only for export in exports) and not _has_provider():
+                if any(export.file_only for export in exports):
                     content.default_redact = content.default_redact or _withhold
                 for export in exports:
                     harmless(_export)(export)
                 _hand_down(_exports or received.exports)
 
 
-def _inherited() -> list[Export]:
-    """A worker's own provider takes only the files that the parent added to one of its own."""
-    exports = () if _pipeline else (workers.received() or Parcel()).exports
-    if not _has_provider():
-        return list(exports)
-    takes_files = hasattr(trace.get_tracer_provider(), "add_span_processor")
-    return [export for export in exports if export.file_only and takes_files]
+def _inherited() -> Sequence[Export]:
+    return () if _pipeline or _has_provider() else (workers.received() or Parcel()).exports
 
 
 def _export(export: Export) -> None:

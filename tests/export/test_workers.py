@@ -364,20 +364,22 @@ def test_a_parent_with_its_own_provider_hands_down_its_file_alone(
     assert receiver.headers == []
 
 
-def test_a_provider_that_is_set_on_import_gets_the_parents_file_too(script, receiver, tmp_path):
+@pytest.mark.parametrize("start", ["own_provider", "setup"])
+def test_a_worker_with_its_own_export_puts_no_text_in_such_a_file(
+    script, receiver, tmp_path, start
+):
     file = tmp_path / "traces.jsonl"
     done = script(
         f"""{JOBS}
-        own_provider()
         if __name__ == "__main__":
+            own_provider()
             setup(file={str(file)!r})
-            work(job, "support")
+            with multiprocessing.Pool(1, {start}) as pool:
+                pool.apply(ask)
         """
     )
-    assert done.stderr == ""
-    assert {span.name for span in spans_of(file)} >= {*RUN, "job support"}
-    assert "card 4111" in file.read_text()
-    assert receiver.headers == []
+    assert (done.stderr, file.read_text()) == ("", "")
+    assert receiver.names == (RUN if start == "setup" else [])
 
 
 def test_a_worker_that_calls_setup_under_such_a_parent_has_both_exports(script, receiver, tmp_path):
@@ -396,3 +398,4 @@ def test_a_worker_that_calls_setup_under_such_a_parent_has_both_exports(script, 
     )
     assert receiver.names == RUN
     assert "CARD 4111" in file.read_text()
+    assert {span.service for span in spans_of(file)} == {"own"}
