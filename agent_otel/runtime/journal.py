@@ -138,13 +138,24 @@ class Journal:
 
     def reword(self, text: str) -> None:
         """Change the latest answer's text. One that is saved already can only be overruled."""
+        if found := self._unsaved_answer():
+            at, answer = found
+            after = [e if isinstance(e, Message) else bare(e) for e in self._entries[at + 1 :]]
+            self._entries[at:] = [reworded(answer, text), *after]
+            self.rewind(len(self))
+        else:
+            self.add(Reworded(text))
+
+    def drop_answer(self) -> None:
+        """Take back the latest answer and all after it, unless it is saved."""
+        if found := self._unsaved_answer():
+            self.rewind(found[0])
+
+    def _unsaved_answer(self) -> tuple[int, Message] | None:
         for at in reversed(range(self._saved, len(self))):
             if type(entry := self._entries[at]) is Message and entry.role == "assistant":
-                after = [e if isinstance(e, Message) else bare(e) for e in self._entries[at + 1 :]]
-                self._entries[at:] = [reworded(entry, text), *after]
-                self.rewind(len(self))
-                return
-        self.add(Reworded(text))
+                return at, entry
+        return None
 
     def messages(self, length: int | None = None) -> Later[Message]:
         state, older = self.state, self._older

@@ -125,9 +125,10 @@ class Session:
                 await self._save()
             raise
         # A handoff's answer is its parent's, which saves it once its own guards have passed it.
-        # One in place of a pause cannot wait: the parent would find the pause, and take it up.
-        reasons = (result.stop_reason, self._given and self._given.stop_reason)
-        if not run.consumer.answers_for_parent or StopReason.APPROVAL in reasons:
+        if not run.consumer.answers_for_parent or result.stop_reason is StopReason.APPROVAL:
+            await self._save()
+        elif self._given and self._given.stop_reason is StopReason.APPROVAL:
+            run.journal.drop_answer()  # The parent must still learn that the pause was given up.
             await self._save()
 
     def _accept(self, result: RunResult[Any]) -> RunResult[Any]:
@@ -172,6 +173,8 @@ class Session:
             # Such as a fallback agent. What this run has done stands, and it lets go.
             if self._loop and (draft := self._loop.judge.draft):
                 ending.accept(run, draft, draft.result, draft.result)
+            elif self._loop and run.is_durable and not self._given:
+                run.journal.mark_failed()
             await self._save()
             await self._held.aclose()
             run.journal = Journal(run.state.messages(), run.ledger.total)

@@ -240,6 +240,23 @@ async def test_a_failure_is_told_from_a_death(traces, steps, dies, overtaken):
     assert is_partial(traces.spans) == dies
 
 
+async def test_a_failure_is_no_death_when_a_fallback_agent_fails_too(traces):
+    store = JsonStore()
+
+    class Fallback(Middleware):
+        async def around_run(self, run, prompt, call_next):
+            try:
+                return await call_next(prompt)
+            except ProviderError:
+                return await durable(store, overloaded()).run(prompt, conversation_id="c")
+
+    failing = durable(store, call("add", a=1, b=1), overloaded(), middleware=[Fallback()])
+    with pytest.raises(ProviderError):
+        await failing.run("go", **ONCE)
+    await durable(store, "Done.").run("go", **ONCE)
+    assert not is_partial(traces.spans)
+
+
 async def test_a_pause_is_no_death_but_the_request_after_a_denial_may_be_one(traces):
     store, left = JsonStore(), []
     script = [call("add", a=1, b=1), lambda request: left.append(store.copy()) or "Lost."]

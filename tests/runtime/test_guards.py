@@ -339,6 +339,21 @@ def test_a_handoffs_middleware_may_answer_in_place_of_its_sub_agents_pause():
     assert not pending_approvals(result.messages)
 
 
+def test_such_an_answer_is_not_stored_if_the_parents_middleware_refuses_it():
+    async def refuse(run, prompt, call_next):
+        assert (await call_next(prompt)).text == "No."
+        raise PermissionError
+
+    clerk = scripted(call("add", a=1, b=1), name="clerk", tools=[tool(add, needs_approval=True)])
+    options = {"tools": [clerk.as_tool()], "middleware": masking("answer")}
+    billing = scripted(call("clerk", prompt="sum"), name="billing", **options)
+    options = {"tools": [billing.as_tool(handoff=True)], "middleware": around("around_run", refuse)}
+    agent = scripted(call("billing"), conversation_store=(store := JsonStore()), **options)
+    with pytest.raises(PermissionError):
+        agent.run_sync("go", conversation_id="c")
+    assert "clerk" in "".join(store.saves) and "No." not in "".join(store.saves)
+
+
 def test_middleware_may_decide_a_pause_itself():
     async def approve(run, prompt, call_next):
         result = await call_next(prompt)
