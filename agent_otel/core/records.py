@@ -138,7 +138,7 @@ class Spending(Record, frozen=True):
     usage_known: bool = True
     cost_known: bool = True
     partial: bool = False
-    """An attempt died, perhaps in a request that was billed and that no sum here has."""
+    """An attempt that ends here, or one before it, may have been billed for more than this."""
 
     @property
     def whole_usage(self) -> Usage:

@@ -44,6 +44,8 @@ class Ledger:
         self._tool_calls = 0
         self._unmetered = self._unpriced = self._cut_off = False
         self._broken: str | None = None
+        self._unrecorded: set[object] = set()
+        """Open calls whose own agents spend with no record in the journal."""
 
     def attempt(self) -> Spending:
         """What was spent since this process began the run."""
@@ -57,6 +59,7 @@ class Ledger:
             perf_counter() - self._started,
             not (self._unmetered or self._cut_off),
             not (self._unpriced or self._cut_off),
+            bool(self._unrecorded),
         )
 
     def total(self) -> Spending:
@@ -71,7 +74,7 @@ class Ledger:
             earlier.seconds + now.seconds,
             earlier.usage_known and now.usage_known,
             earlier.cost_known and now.cost_known,
-            earlier.partial,
+            earlier.partial or now.partial,
         )
 
     def spent(self) -> Spent:
@@ -100,6 +103,10 @@ class Ledger:
                 self.check(tool_calls=1)
             for ledger in (*self._above, self):
                 ledger._tool_calls += 1
+
+    def set_unrecorded(self, call: object, is_open: bool) -> None:
+        for ledger in (*self._above, self):
+            (ledger._unrecorded.add if is_open else ledger._unrecorded.discard)(call)
 
     def needs_prices(self) -> bool:
         return self.limited and any(

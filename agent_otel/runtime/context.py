@@ -71,6 +71,8 @@ class RunContext[Deps = Any](Injected):
             name=checked_name(name), budget=budget, audience=audience, privacy=Privacy(None, redact)
         )
         with Run(config, prompt, options) as run:
+            if run.parent_call:
+                run.parent_call.note_agent_soon()
             yield RunContext(run)
 
     def step(self, *, final: bool = False) -> StepSpan:

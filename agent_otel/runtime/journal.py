@@ -8,16 +8,7 @@ from typing import Protocol
 
 from agent_otel.core.later import Later
 from agent_otel.core.messages import Message, Record
-from agent_otel.core.records import (
-    Aside,
-    Compacted,
-    Prompted,
-    Reworded,
-    RunEnded,
-    RunStarted,
-    Spending,
-    SubAgentWrote,
-)
+from agent_otel.core.records import Aside, Compacted, Prompted, Reworded, RunStarted, SubAgentWrote
 from agent_otel.runtime.concurrency.threads import outlast
 from agent_otel.runtime.state import CallState, Entry, State, bare, carrying, reworded, transcript
 
@@ -113,19 +104,16 @@ class Journal:
         if self.unanswered is not None:
             self.unanswered += 1
 
-    def has_died(self, invocation_id: str) -> bool:
-        """Whether the latest stored attempt of a run neither ended, paused nor failed."""
-        last = None
+    def last_attempt(self, invocation_id: str) -> list[Message]:
+        """What the store held of the latest attempt of a run."""
+        saved: list[Message] = []
         for message in reversed(self._history):
-            last = last or message
+            saved.append(message)
             if starts := [r.invocation_id for r in message.records if type(r) is RunStarted]:
                 if invocation_id in starts:
                     break
-                last = None  # That was a later run's.
-        match last.records if last else ():
-            case [*_, RunEnded() | Spending(), Spending()]:
-                return False
-        return True
+                saved.clear()
+        return saved[::-1]
 
     def __len__(self) -> int:
         return len(self._entries)

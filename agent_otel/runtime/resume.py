@@ -2,18 +2,21 @@
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.errors import AlreadyDecided, ConfigurationError, Retry
-from agent_otel.core.messages import ApprovalDecision, Message, Prompt
+from agent_otel.core.messages import ApprovalDecision, Message, Prompt, ToolResult
 from agent_otel.core.records import (
     Aside,
+    CallStarted,
+    RunEnded,
     RunStarted,
     Spending,
+    SubAgentWrote,
 )
 from agent_otel.core.results import RunResult, StopReason
 from agent_otel.runtime import answers, approvals, outcomes
@@ -39,9 +42,29 @@ def earlier_attempt(run: Run) -> RunProgress | None:
     run.watcher.link(earlier.started.origin)
     run.ledger.earlier = earlier.spending
     # A sub-agent's journal cannot tell: a handoff's last answer is not saved, even if all is well.
-    if not run.journal.is_nested and run.journal.has_died(run.id):
+    if not run.journal.is_nested and _died_asking(run.journal.last_attempt(run.id)):
         run.ledger.earlier = msgspec.structs.replace(earlier.spending or Spending(), partial=True)
     return earlier
+
+
+def _died_asking(saved: Sequence[Message]) -> bool:
+    """Whether an attempt's saves break off where a model request may have been next.
+
+    That is anywhere but in the tools that it started, since nothing is saved before a request.
+    """
+    match saved[-1].records if saved else ():
+        case [*_, RunEnded() | Spending(), Spending()]:  # It ended, paused or failed.
+            return False
+    running: dict[str, list[Message] | None] = {}  # With what a call's sub-agent has saved since.
+    for entry in (entry for message in saved for entry in (*message.parts, *message.records)):
+        match entry:
+            case CallStarted():
+                running[entry.call_id] = None
+            case SubAgentWrote():
+                running[entry.call_id] = [*(running.get(entry.call_id) or ()), *entry.messages]
+            case ToolResult():
+                running.pop(entry.call_id, None)
+    return not running or any(sub is not None and _died_asking(sub) for sub in running.values())
 
 
 def stored_result(

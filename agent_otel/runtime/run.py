@@ -262,6 +262,9 @@ class RunningCall:
         """A thread under this call may still be working."""
         self.outcome: str | None = None
         """`unknown`, `cancelled` or `paused`, when it ended with no result."""
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """Its run's, if that must be told of an agent that the tool starts."""
+        self._has_agent = False
         self._counted = counted
         self._described = (name, arguments, tool, call_id, deferred)
 
@@ -273,6 +276,20 @@ class RunningCall:
         span = self.watched.span
         where = spans.origin_of(span.otel) if span else {}
         return self.run.watcher.origin(where, tool_invocation_id=self.id)
+
+    async def note_agent(self) -> None:
+        """Store that the run's spending is partial while its hand-written tool runs an agent."""
+        if self.loop and self.loop is not asyncio.get_running_loop():
+            self.note_agent_soon()  # Not awaited: the tool may be blocking that loop.
+        elif self.loop and not (self._has_agent or self.ended):
+            self._has_agent = True
+            self.run.ledger.set_unrecorded(self, True)
+            self.run.journal.add(self.run.ledger.total())
+            await self.run.journal.save()
+
+    def note_agent_soon(self) -> None:
+        if self.loop:
+            asyncio.run_coroutine_threadsafe(self.note_agent(), self.loop)
 
     def leave_thread(self) -> None:
         self.thread_left = True
@@ -291,6 +308,8 @@ class RunningCall:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.ended = True
+        if self._has_agent:
+            self.run.ledger.set_unrecorded(self, False)
         self.cancelled = self.thread_left or isinstance(error, asyncio.CancelledError)
         if (now := current.get()) and now.call is self:
             current.set(self._outer)

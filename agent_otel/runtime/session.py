@@ -204,6 +204,8 @@ class Session:
         try:
             opening = self._ask_again(self._loop, asked) if self._loop else await self._begin(asked)
             assert self._loop
+            if run.is_named and run.holds:  # If it dies in a request, the next attempt can tell.
+                await run.journal.save()
             self._asked, self._given = asked, None
             self._given = await self._loop.run(opening)
             return self._given
@@ -219,6 +221,8 @@ class Session:
         run, config = self._run, self._config
         chain = Chain(config, config.models, run)
         await chain.check_prices()
+        if run.parent_call:
+            await run.parent_call.note_agent()
         if not self._is_open:
             await self._open()
         planner = await Planner.for_run(config, run)
@@ -232,8 +236,6 @@ class Session:
         )
         self._options["decisions"], self._earlier = None, None  # Used up.
         self._loop = Loop(config, run, planner, chain, offer)
-        if run.is_named and run.holds:  # If it dies in a request, the next attempt links to it.
-            await run.journal.save()
         return opening
 
     def _ask_again(self, loop: Loop, asked: Message | None) -> resume.Opening:

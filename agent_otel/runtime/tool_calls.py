@@ -184,6 +184,8 @@ class Batch:
             handoff=job.is_handoff,
             counted=job.again,
         )
+        if self._journal.is_kept and not job.sub_agent and run.with_ancestors()[-1].is_durable:
+            running.loop = asyncio.get_running_loop()
         timer = asyncio.timeout(tool.timeout) if tool and tool.timeout else None
         try:
             with running:

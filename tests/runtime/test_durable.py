@@ -168,23 +168,23 @@ def is_partial(spans):
 
 
 @pytest.mark.parametrize("handoff", [False, True])
-async def test_a_death_anywhere_makes_the_total_partial(traces, handoff):
-    """Each request and each tool notes what a kill would leave."""
+async def test_a_death_in_any_request_and_in_no_tool_makes_the_total_partial(traces, handoff):
+    """Each request and each tool notes what a kill would leave, in each attempt that follows."""
     deaths = []
 
-    def note():
-        deaths.append((store.copy(), traces.spans[begun:]))
+    def note(in_request):
+        deaths.append((store.copy(), traces.spans[begun:], in_request))
 
     def answering(name, *calls):
         def answer(request):
-            note()
+            note(in_request=True)
             done = len(told(request.messages))
             return reply(calls[done] if done < len(calls) else "Done.", usage=Usage(100, 10))
 
         return Agent(ScriptedModel(answer), name=name, tools=[pay])
 
     async def pay() -> str:
-        note()
+        note(in_request=False)
         return "paid"
 
     clerk = answering("clerk", call("pay")).as_tool(handoff=handoff)
@@ -199,24 +199,78 @@ async def test_a_death_anywhere_makes_the_total_partial(traces, handoff):
         return list(deaths), traces.spans[begun:]
 
     store = begun = None
-    left_by_deaths, whole = await attempt(JsonStore())
-    assert len(left_by_deaths) >= 4 and not is_partial(whole)
-    for left, before in left_by_deaths:
-        _, spans = await attempt(left)
+    for left, before, first in (await attempt(JsonStore()))[0]:
+        later, spans = await attempt(left)
         [run] = read_runs(traces_of(map(from_sdk, before + spans)))
-        assert is_partial(spans) and run.totals.input_tokens.total is None
+        assert is_partial(spans) == first == (run.totals.input_tokens.total is None)
+        for left_again, _, second in later:
+            assert is_partial((await attempt(left_again))[1]) == (first or second)
 
 
-async def test_a_death_in_a_tool_that_asks_a_model_itself_makes_the_total_partial(traces):
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_death_in_a_hand_written_sub_agent_is_partial_too(traces, in_thread, nested):
+    store, left, loop = JsonStore(), [], asyncio.get_running_loop()
+
+    async def answer(request):
+        for _ in range(10):  # From a thread, the save is only under way.
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
+        left.append(store.copy())
+        return "Found."
+
+    inner = Agent(ScriptedModel(answer), name="inner")
+
+    async def awaited() -> str:
+        return (await inner.run("x")).text
+
+    def blocking() -> str:
+        return inner.run_sync("x").text
+
+    async def pay() -> None:
+        left.append(store.copy())
+
+    look = tool(blocking if in_thread else awaited, name="look")
+    if nested:
+        script = [call("look"), "Found.", "Found."]
+        look = Agent(ScriptedModel(script), name="look", tools=[look]).as_tool()
+    asked, tools = call("look", **({"prompt": "x"} if nested else {})), [look, pay]
+    await durable(store, asked, call("pay"), "Done.", tools=tools).run("go", **ONCE)
+    for saved, partial in zip([*left, store], [True, False, False], strict=True):
+        await durable(saved, "Done.", tools=tools).run("go", **ONCE)
+        assert is_partial(traces.spans) == partial
+
+
+async def test_a_death_in_a_tools_own_loop_is_partial_too(traces):
     store, left = JsonStore(), []
 
-    def look() -> str:
+    async def look() -> str:
         with RunContext.start("inner") as run, run.chat("openai", "gpt-4.1") as chat:
+            for _ in range(10):  # The request.
+                await asyncio.sleep(0)
             left.append(store.copy())
             chat.record(text="Found.", usage=Usage(100, 10))
         return "Found."
 
     await durable(store, call("look"), "Done.", tools=[look]).run("go", **ONCE)
+    await durable(left[0], "Done.", tools=[look]).run("go", **ONCE)
+    assert is_partial(traces.spans)
+
+
+async def test_a_death_in_a_request_that_middleware_makes_after_a_tool_raised_is_partial(traces):
+    store, left = JsonStore(), []
+
+    class Again(Middleware):
+        async def around_run(self, run, prompt, call_next):
+            try:
+                return await call_next(prompt)
+            except ValueError:
+                return await call_next(prompt)
+
+    async def look() -> str:
+        raise ValueError
+
+    script = [call("look"), lambda request: left.append(store.copy()) or "Lost."]
+    await durable(store, *script, tools=[look], middleware=[Again()]).run("go", **ONCE)
     await durable(left[0], "Done.", tools=[look]).run("go", **ONCE)
     assert is_partial(traces.spans)
 
