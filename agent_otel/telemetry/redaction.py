@@ -27,7 +27,8 @@ Redact = Callable[[str], str]
 _LONG_TEXT = 1000
 _BYTES = (bytes, bytearray, memoryview)
 _DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w.=-]+)*?;base64,[\w+/=-]*")
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# Quotes are not paired, since prose before the JSON may have an odd number.
+_BETWEEN_QUOTES = re.compile(r'(?:[^"\\]++|\\.)++', re.DOTALL)
 
 
 def remembering(redact: Redact) -> Redact:
@@ -94,14 +95,14 @@ class Scrubber:
         def unescaped(literal: re.Match[str]) -> str:
             plain = None
             with contextlib.suppress(ValueError):
-                plain = "\\" in literal[0] and codec.decode(literal[0])
+                plain = "\\" in literal[0] and codec.decode(f'"{literal[0]}"')
             if plain and (hidden := redact(plain)) != plain:
-                return codec.encode(hidden).decode()
+                return codec.encode(hidden).decode()[1:-1]
             return literal[0]
 
         # A tool's result often holds JSON text, whose escapes would hide a secret from a pattern.
         if "\\" in text:
-            text = _JSON_STRING.sub(unescaped, text, self._limit)
+            text = _BETWEEN_QUOTES.sub(unescaped, text, self._limit)
         return redact(text)
 
     def _part(self, part: Part) -> codec.Json | None:

@@ -137,7 +137,16 @@ def test_what_lies_beyond_the_cap_is_never_walked(traces):
     assert len(seen) < 5000
 
 
-@pytest.mark.parametrize("write", [dict, json.dumps, lambda value: f"Found: {json.dumps(value)}"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        dict,
+        json.dumps,
+        lambda value: f"Found: {json.dumps(value)}",
+        lambda value: f'The 27" screen: {json.dumps(value)}',
+        lambda value: json.dumps(value)[:-2],
+    ],
+)
 def test_json_escapes_hide_no_secret_from_the_redactor(traces, write):
     value = write({"note": 'Card:\n41114111, "Madame Zoë"'})
     returning(value, redact=lambda text: re.sub(r'\b\d{8}\b|"Madame Zoë"', "#", text))
