@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import msgspec
 
 from agent_otel.core import codec
 from agent_otel.core.later import Later
@@ -14,14 +15,14 @@ from agent_otel.core.stored import message_to_json
 from agent_otel.core.usage import Usage
 
 
-@attrs.frozen
-class Event:
+class Event(msgspec.Struct, frozen=True):
     invocation_id: str
 
     def to_dict(self) -> dict[str, Any]:
         """The event as JSON-safe data, with its class name under `type`. Includes content."""
         data: dict[str, Any] = {"type": type(self).__name__}
-        for name in _field_names(self):
+        for field in self.__struct_fields__:
+            name = field.removeprefix("_")
             value = getattr(self, name)
             try:
                 # The round trip leaves what any JSON library accepts: no NaN, no lone surrogate.
@@ -29,10 +30,6 @@ class Event:
             except TypeError, ValueError, RecursionError:  # A tool may return anything.
                 data[name] = codec.clean(str(value))
         return data
-
-
-def _field_names(record: Any) -> list[str]:
-    return [field.alias for field in attrs.fields(type(record))]
 
 
 def _json(name: str, value: Any) -> Any:
@@ -48,46 +45,41 @@ def _json(name: str, value: Any) -> Any:
         return {"status": value.status, "request_id": value.request_id}
     if isinstance(value, (RunResult, ModelResponse)):
         derived = ["text", "tool_calls"] if isinstance(value, ModelResponse) else []
-        return {n: _json(n, getattr(value, n)) for n in [*_field_names(value), *derived]}
+        own = [field.alias for field in attrs.fields(type(value))]
+        return {n: _json(n, getattr(value, n)) for n in own + derived}
     return value
 
 
-@attrs.frozen
-class PromptingAgent(Event):
+class PromptingAgent(Event, frozen=True):
     agent: str
     prompt: Prompt | None
     parent_invocation_id: str | None
     parent_tool_invocation_id: str | None
 
 
-@attrs.frozen
-class _StepEvent(Event):
+class _StepEvent(Event, frozen=True):
     step_number: int
     provider: str
     model: str
     is_final_step: bool
 
 
-@attrs.frozen
-class StartingStep(_StepEvent):
+class StartingStep(_StepEvent, frozen=True):
     messages: tuple[Message, ...]
     options: Mapping[str, Any]
 
 
-@attrs.frozen
-class StepCompleted(_StepEvent):
+class StepCompleted(_StepEvent, frozen=True):
     response: ModelResponse
     time_ms: float
 
 
-@attrs.frozen
-class StepFailed(_StepEvent):
+class StepFailed(_StepEvent, frozen=True):
     exception: BaseException
     time_ms: float
 
 
-@attrs.frozen
-class _ToolEvent(Event):
+class _ToolEvent(Event, frozen=True):
     tool_invocation_id: str
     tool: ToolDefinition | None
     arguments: Mapping[str, Any]
@@ -95,55 +87,47 @@ class _ToolEvent(Event):
     tool_call_id: str | None
 
 
-@attrs.frozen
-class InvokingTool(_ToolEvent):
+class InvokingTool(_ToolEvent, frozen=True):
     pass
 
 
-@attrs.frozen
-class ToolInvoked(_ToolEvent):
+class ToolInvoked(_ToolEvent, frozen=True):
     result: Any
     time_ms: float
 
 
-@attrs.frozen
-class ToolFailed(_ToolEvent):
+class ToolFailed(_ToolEvent, frozen=True):
     exception: BaseException
     time_ms: float
 
 
-@attrs.frozen
-class ToolProgress(Event):
+class ToolProgress(Event, frozen=True):
     """What a running tool passed to `RunContext.progress`."""
 
     tool_invocation_id: str
     data: Any
 
 
-@attrs.frozen
-class HistoryCompacted(Event):
+class HistoryCompacted(Event, frozen=True):
     """What the model is sent was made smaller. The counts are estimates."""
 
     tokens_before: int
     tokens_after: int
 
 
-@attrs.frozen
-class ToolsSearched(Event):
+class ToolsSearched(Event, frozen=True):
     mode: str
     query: str
     tools_found: tuple[str, ...]
 
 
-@attrs.frozen
-class ToolApprovalRequested(Event):
+class ToolApprovalRequested(Event, frozen=True):
     id: str
     name: str
     arguments: Mapping[str, Any]
 
 
-@attrs.frozen
-class ToolApprovalResolved(Event):
+class ToolApprovalResolved(Event, frozen=True):
     id: str
     name: str
     arguments: Mapping[str, Any]
@@ -151,23 +135,20 @@ class ToolApprovalResolved(Event):
     reason: str | None
 
 
-@attrs.frozen
-class AgentFailedOver(Event):
+class AgentFailedOver(Event, frozen=True):
     provider: str
     model: str
     exception: BaseException
 
 
-@attrs.frozen
-class AgentPrompted(Event):
+class AgentPrompted(Event, frozen=True):
     result: RunResult[Any]
 
 
-@attrs.frozen
-class AgentFailed(Event):
+class AgentFailed(Event, frozen=True):
     prompt: Prompt | None
     exception: BaseException
-    _messages: Later[Message] = attrs.field(repr=False)
+    _messages: Later[Message]
     usage: Usage
 
     @property
@@ -175,25 +156,21 @@ class AgentFailed(Event):
         return tuple(self._messages.get())
 
 
-@attrs.frozen
-class TextDelta(Event):
+class TextDelta(Event, frozen=True):
     text: str
 
 
-@attrs.frozen
-class ReasoningDelta(Event):
+class ReasoningDelta(Event, frozen=True):
     text: str
 
 
-@attrs.frozen
-class TextRetracted(Event):
+class TextRetracted(Event, frozen=True):
     """Drop `text`, the end of what was streamed so far: another answer takes its place."""
 
     text: str
 
 
-@attrs.frozen
-class ToolCallDelta(Event):
+class ToolCallDelta(Event, frozen=True):
     """A piece of a call's arguments, as JSON text."""
 
     tool_call_id: str
@@ -201,15 +178,13 @@ class ToolCallDelta(Event):
     text: str
 
 
-@attrs.frozen
-class ToolCallRetracted(Event):
+class ToolCallRetracted(Event, frozen=True):
     """Drop this call's deltas so far: its answer failed or was replaced."""
 
     tool_call_id: str
 
 
-@attrs.frozen
-class PartialOutput(Event):
+class PartialOutput(Event, frozen=True):
     """The typed answer so far, as JSON data that nothing has validated."""
 
     value: Any

@@ -25,7 +25,7 @@ class Later[T]:
         return isinstance(other, Later) and self.get() == other.get()
 
     def __repr__(self) -> str:
-        return repr(self.get())
+        return "[...]"  # Making it may read a store.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Later.of, (self.get(),)

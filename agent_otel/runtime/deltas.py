@@ -49,10 +49,19 @@ class AnswerStream:
     # What a model reports.
 
     def text(self, text: str, /) -> None:
-        if text:
-            self.times.append(perf_counter())
-            if not self._hold:
-                self._send_text(text)
+        if not text:
+            return
+        self.times.append(perf_counter())
+        if self._hold:
+            return
+        self.pieces.append(text)
+        for outlet in self.outlets:
+            outlet.channel.put(events.TextDelta(outlet.invocation_id, text))
+        if self._partial:
+            self._length += len(text)
+            # A long answer is read again only when it has grown by 5%, which keeps the cost linear.
+            if self._length <= _READ_EVERY_PIECE or self._length >= self._read_at * 1.05:
+                self._send_partial()
 
     def reasoning(self, text: str, /) -> None:
         if text:
@@ -82,12 +91,13 @@ class AnswerStream:
 
     def settle(self, text: str, calls: Sequence[ToolCall] = ()) -> None:
         """Make the stream say this answer, whatever was sent: middleware may have changed it."""
-        sent, self._calls = self._calls, {}
-        text = codec.clean(text)
-        if not text.startswith(self.shown):
+        sent, self._calls, self._hold = self._calls, {}, False
+        text, shown = codec.clean(text), self.shown
+        if text.startswith(shown):
+            text = text[len(shown) :]
+        else:
             self.retract()
-        if rest := text[len(self.shown) :]:
-            self._send_text(rest)
+        self.text(text)
         self._send_partial()
         right = {call.id for call in calls if _says("".join(sent.get(call.id, ())), call)}
         for call_id in sent.keys() - right:
@@ -101,16 +111,6 @@ class AnswerStream:
     def _send(self, kind: Callable[..., events.Event], *fields: Any) -> None:
         for outlet in self.outlets:
             outlet.channel.put(kind(outlet.invocation_id, *fields))
-
-    def _send_text(self, text: str) -> None:
-        self.pieces.append(text)
-        for outlet in self.outlets:
-            outlet.channel.put(events.TextDelta(outlet.invocation_id, text))
-        if self._partial:
-            self._length += len(text)
-            # A long answer is read again only when it has grown by 5%, which keeps the cost linear.
-            if self._length <= _READ_EVERY_PIECE or self._length >= self._read_at * 1.05:
-                self._send_partial()
 
     def _send_partial(self) -> None:
         if self._partial and self._length > self._read_at:

@@ -33,6 +33,7 @@ _FINISH_REASONS = {
     "sensitive": "content_filter",
 }
 _EMPTY = "{}"
+_NUMBERS = (int, float)
 _FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -101,10 +102,7 @@ class ChatDecoder(StreamDecoder):
     def read(self, body: Any) -> ModelResponse:
         """A plain reply, parsed or as bytes."""
         self.finished = self._is_plain = True
-        if type(body) is bytes:
-            self.event(body)
-        else:
-            self._take(msgspec.convert(body, _Chunk))
+        self.event(body if type(body) is bytes else codec.encode(body))
         return self.response()
 
     def event(self, data: bytes) -> None:
@@ -115,9 +113,6 @@ class ChatDecoder(StreamDecoder):
                 self.finished = True
                 return
             chunk = msgspec.convert(self.load(data), _Chunk)
-        self._take(chunk)
-
-    def _take(self, chunk: _Chunk) -> None:
         if chunk.usage or chunk.x_groq:
             self._usage = chunk.usage or chunk.x_groq.get("usage") or self._usage
         if chunk.error or (chunk.message and not chunk.choices):
@@ -325,7 +320,7 @@ def _joined(details: list[Json]) -> Iterator[Json]:
 
 
 def _counts(raw: Json | None) -> dict[str, int]:
-    return {name: int(n) for name, n in raw.items() if type(n) in (int, float)} if raw else {}
+    return {name: int(n) for name, n in raw.items() if type(n) in _NUMBERS} if raw else {}
 
 
 def _usage(raw: Json) -> Usage:
@@ -338,7 +333,6 @@ def _usage(raw: Json) -> Usage:
         unlisted = total.get("total_tokens", 0) - sent - written
         if unlisted > 0:
             written, reasoning = written + unlisted, reasoning or unlisted
-    cached = prompt.get("cached_tokens")
-    for name in ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens"):
-        cached = total.get(name) if cached is None else cached
+    cached = total.get("num_cached_tokens", total.get("cached_tokens"))
+    cached = prompt.get("cached_tokens", total.get("prompt_cache_hit_tokens", cached))
     return Usage(sent, written, cached, prompt.get("cache_write_tokens"), reasoning)

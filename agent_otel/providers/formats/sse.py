@@ -2,8 +2,8 @@
 
 import re
 
-# From the value of an event's first data line to the event's end.
-_DATA = re.compile(rb"^(?:\xef\xbb\xbf)?data:[ \t]*+(.*+(?:\n.++)*+)", re.MULTILINE)
+# From the value of an event's first data line to the event's end. `^` would take twice as long.
+_DATA = re.compile(rb"\n(?:\xef\xbb\xbf)?data:[ \t]*+(.*+(?:\n.++)*+)")
 _KEEP_ALIVE = re.compile(
     rb'"type":\s*"(?:ping|keep[-_]?alive|heartbeat)"'
     rb'|"choices":\s*\[\s*\]|"delta":\s*\{(?:\s*"\w+":\s*(?:""|null|"assistant"),?)*\s*\}'
@@ -20,7 +20,7 @@ class SSEParser:
     """Gives each event's data. Every format repeats its name there, so names are skipped."""
 
     def __init__(self) -> None:
-        self._unread = bytearray()
+        self._unread = bytearray(b"\n")  # It always starts with the line break before it.
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -28,12 +28,12 @@ class SSEParser:
             is_split_crlf = self._after_cr and chunk.startswith(b"\n")
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk[is_split_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        unread, searched = self._unread, max(len(self._unread) - 1, 0)
+        unread, searched = self._unread, len(self._unread) - 1
         unread += chunk
         if (end := unread.rfind(b"\n\n", searched)) < 0:
             return []
         events: list[bytes] = _DATA.findall(unread, 0, end)
-        del unread[: end + 2]
+        del unread[: end + 1]
         return list(map(_data_lines, events)) if b"\n" in b"".join(events) else events
 
     def close(self) -> list[bytes]:
