@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import math
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -32,25 +33,27 @@ class SQLStore:
 
     A run waits up to `wait` seconds for its turn, then raises `ConversationBusy`. A conversation
     whose holder died is free again after at most `lease` seconds. A database that has gone away
-    is tried for `timeout` seconds.
+    is tried for `timeout` seconds. For `wait` and `timeout`, None is no limit.
     """
 
     def __init__(
         self,
         database: str | sa.URL | sa.Engine,
         *,
-        wait: float = 60.0,
+        wait: float | None = 60.0,
         lease: float = 30.0,
-        timeout: float = 30.0,
+        timeout: float | None = 30.0,
     ) -> None:
-        if not (wait >= 0 and timeout > 0 and 0 < lease <= 86400):
+        self._wait = math.inf if wait is None else wait
+        self._lease = lease
+        self._timeout = math.inf if timeout is None else timeout
+        numeric = all(isinstance(each, int | float) for each in (self._wait, lease, self._timeout))
+        if not (numeric and self._wait >= 0 and self._timeout > 0 and 0 < lease <= 86400):
             raise ConfigurationError(
-                "SQLStore needs wait >= 0, timeout > 0, and 0 < lease <= 86400 seconds."
+                "SQLStore needs numbers of seconds: wait >= 0 or None, timeout > 0 or None, and "
+                f"0 < lease <= 86400. It got {wait=}, {timeout=} and {lease=}."
             )
         self._database = Database(database)
-        self._wait = wait
-        self._lease = lease
-        self._timeout = timeout
         self._histories: weakref.WeakKeyDictionary[History, str] = weakref.WeakKeyDictionary()
         self._start()
         _stores.add(self)

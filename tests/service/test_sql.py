@@ -500,3 +500,23 @@ def test_a_database_that_cannot_work_is_refused_at_once(database):
     with pytest.raises(ConfigurationError, match="sqlite://") as caught:
         SQLStore(database)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("wait", "60"), ("wait", -1), ("timeout", "5"), ("timeout", 0), ("lease", None)],
+)
+def test_a_time_that_cannot_work_is_named(name, value):
+    with pytest.raises(ConfigurationError, match=f"{name}={value!r}"):
+        SQLStore("sqlite://", **{name: value})
+
+
+async def test_none_is_no_limit_on_waiting(url):
+    store, other = (SQLStore(url, wait=None, timeout=None) for _ in range(2))
+    async with store.open("c"):
+        runs = [agent(each, echo).run("one", conversation_id="c") for each in (store, other)]
+        both = asyncio.gather(*runs)
+        await asyncio.sleep(0.2)
+        assert not both.done()
+    await both
+    assert whole_turns(await store.read("c")) == ["one", "one"]
