@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from agent_otel.telemetry.export.pipeline import Pipeline
 
+_log = logging.getLogger("agent_otel")
 _pipeline: Pipeline | None = None
 _exports: list[Export] = []
 """The calls that a worker repeats."""
@@ -35,9 +36,10 @@ def setup(
     """Export traces and metrics as the `OTEL_*` variables say, and flush them at exit and SIGTERM.
 
     A provider that the application has set stays as it is, and a second call adds no second
-    exporter. `redact` rewrites captured content, whoever exports it. Spans are appended to `file`
-    as OTLP JSON Lines, and then go to a receiver only if a variable names one. Workers that
-    `multiprocessing` starts later inherit all but `redact`, and withhold text in its place.
+    exporter and warns of another service name. `redact` rewrites captured content, whoever exports
+    it. Spans are appended to `file` as OTLP JSON Lines, and then go to a receiver only if a
+    variable names one. Workers that `multiprocessing` starts later inherit all but `redact`, and
+    withhold text in its place.
 
     Returns the global tracer provider, to add span processors to, if it is the SDK's.
     """
@@ -50,6 +52,13 @@ def setup(
             raise ConfigurationError("redact must be a function from str to str.")
         content.default_redact = redact
     with workers.lock:
+        if _pipeline and service_name and service_name != _pipeline.service_name():
+            _log.warning(
+                "setup() ignores the service name %r: this process already exports as %r. "
+                "Give the name where tracing is first set up.",
+                service_name,
+                _pipeline.service_name(),
+            )
         try:
             # A worker that is given no more than a redactor still exports as its parent does.
             exports = () if service_name or path else _inherited()
@@ -116,7 +125,7 @@ def _withhold(_: str) -> str:
 
 @functools.cache
 def _warn() -> None:
-    logging.getLogger("agent_otel").warning(
+    _log.warning(
         "This worker withholds captured text, since it lacks its parent's redact function or "
         "span processors. Call setup(redact=) in the worker, as a pool's initializer."
     )

@@ -31,9 +31,12 @@ def test_importing_loads_no_sdk_and_starts_no_thread():
 @both_protocols
 def test_a_run_is_exported_once_at_exit_though_setup_is_called_twice(receiver, protocol):
     env = receiver.env(protocol) | {"OTEL_EXPORTER_OTLP_HEADERS": "x-key=a%20b"}
-    done = program("assert setup('shop') is setup('other'); ask()", env)
+    done = program("assert setup('shop') is setup('other') is setup('shop') is setup(); ask()", env)
 
-    assert done.stderr == ""
+    assert done.stderr.splitlines() == [
+        "setup() ignores the service name 'other': this process already exports as 'shop'. "
+        "Give the name where tracing is first set up."
+    ]
     assert receiver.names == RUN
     assert {span["service"] for span in receiver.spans.values()} == {"shop"}
     assert "gen_ai.invoke_agent.duration" in {metric.name for _, metric in receiver.metrics()}
