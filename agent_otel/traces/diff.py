@@ -124,7 +124,16 @@ def _tools_offered(run: Run) -> list[str]:
 
 
 def _moves(run: Run) -> Iterator[Move]:
-    """A run's moves, in an order that does not depend on how its parallel work was timed."""
+    waiting: list[Move | Run] = [run]
+    while waiting:  # No recursion: agents may nest as deep as a file is long.
+        if isinstance(item := waiting.pop(), Run):
+            waiting += reversed(list(_own_moves(item)))
+        else:
+            yield item
+
+
+def _own_moves(run: Run) -> Iterator[Move | Run]:
+    """Its moves and sub-runs, in an order that does not depend on how parallel work was timed."""
     turns = {turn.call: turn for turn in run.conversation}
     under: dict[Span | None, list[Run]] = {}
     for sub_run in run.sub_runs:
@@ -149,12 +158,10 @@ def _moves(run: Run) -> Iterator[Move]:
         ):
             span = tool_call.span
             yield Move(f"call {tool_call.name}", canonical(tool_call.arguments), span)
-            for sub_run in under.get(span, ()):
-                yield from _moves(sub_run)
+            yield from under.get(span, ())
             what = f"result of {tool_call.name}" + " ERROR" * tool_call.failed
             yield Move(what, canonical(tool_call.result), span)
-    for sub_run in under.get(None, ()):
-        yield from _moves(sub_run)
+    yield from under.get(None, ())
     yield Move(f"end of {run.label}: {run.status}", None, run.span)
 
 

@@ -102,3 +102,16 @@ def test_sets_from_one_program_are_rarely_said_to_differ(count):
 def test_a_file_without_runs_is_one_line(failure, tmp_path):
     path = write(tmp_path, span(1, "GET /"))
     assert "has no run" in failure("diff", path, path)
+
+
+def test_runs_may_nest_deeper_than_the_stack(cli, tmp_path):
+    names = ["invoke_agent helper", "execute_tool ask"]
+    nested = [span(n + 1, names[n % 2], n) for n in range(3001)]
+    for model in "ab":
+        spans = document(*nested, chat(9000, model, 3001, (1, 2)))
+        (tmp_path / model).write_text(json.dumps(spans))
+
+    parting = cli("diff", tmp_path / "a", tmp_path / "b", "--json")["parting"]
+
+    assert parting["after"] == 1500
+    assert (parting["a"]["text"], parting["b"]["text"]) == ("chat a", "chat b")
