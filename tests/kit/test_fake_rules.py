@@ -86,6 +86,22 @@ def refund() -> str:
     return "refunded"
 
 
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "tool_reference", "tool_name": "absent"},
+        {"type": "tool_reference"},
+        {"cache_control": {"type": "ephemeral"}},
+    ],
+)
+async def test_arguments_that_look_like_blocks_are_only_data(item):
+    def save(items: list[dict]) -> str:
+        return "saved"
+
+    fake = FakeProvider("anthropic", [call("save", items=[item] * 5), "Done."])
+    assert (await Agent(fake.model(), name="support", tools=[save]).run("Go")).text == "Done."
+
+
 GONE = object()
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 MARKED = {"type": "text", "text": "x", "cache_control": {"type": "ephemeral"}}

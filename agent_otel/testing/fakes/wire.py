@@ -182,12 +182,13 @@ def blocks(content: str | list[Json] | None) -> list[Json]:
 
 
 def walk(value: Any) -> Iterator[Json]:
-    """Every object in a JSON value, in the order written."""
+    """Every object in a JSON value, in the order written, except in Claude's calls' arguments."""
     waiting = [value]
     while waiting:  # No recursion: a call's arguments may nest to any depth.
         if isinstance(item := waiting.pop(), dict):
             yield item
-            waiting += reversed(item.values())
+            if item.get("type") not in ("tool_use", "server_tool_use"):
+                waiting += reversed(item.values())
         elif isinstance(item, list):
             waiting += reversed(item)
 
