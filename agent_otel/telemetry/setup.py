@@ -65,7 +65,8 @@ def setup(
             if all(export.file_only for export in exports):
                 # Only a redactor can stand in for the processors that guard the parent's file.
                 exports = exports if redact else ()
-                _export(Export(exports[0].service_name if exports else service_name, path))
+                first = exports[0] if exports else Export(service_name, path)
+                _export(first._replace(file_only=False))
             for export in exports:
                 _export(export)
         finally:

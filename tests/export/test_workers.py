@@ -399,3 +399,29 @@ def test_a_worker_that_calls_setup_under_such_a_parent_has_both_exports(script, 
     assert receiver.names == RUN
     assert "CARD 4111" in file.read_text()
     assert {span.service for span in spans_of(file)} == {"own"}
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_such_a_worker_tries_no_receiver_that_no_variable_names(tmp_path, method):
+    file = tmp_path / "traces.jsonl"
+    source = f"""{JOBS}
+        def unplugged(event, arguments):
+            if event in ("socket.getaddrinfo", "socket.connect"):
+                print(event, arguments, flush=True)
+                raise OSError("There is no network.")
+
+        def start():
+            sys.addaudithook(unplugged)
+            setup(redact=str.upper)
+
+        if __name__ == "__main__":
+            own_provider()
+            setup(file={str(file)!r})
+            with get_context({method!r}).Pool(1, start) as pool:
+                pool.apply(ask)
+        """
+    (path := tmp_path / "main.py").write_text(OPENING + textwrap.dedent(source))
+    done = python(path, env={})
+    assert (done.stdout, done.stderr) == ("", "")
+    assert [span.name for span in spans_of(file)] == RUN
+    assert "CARD 4111" in file.read_text()
