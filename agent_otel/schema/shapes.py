@@ -46,7 +46,10 @@ def _shape(key: Any, _written: str) -> Shape:
         hint = _record(dict(key)) if isinstance(key, tuple) else key
         shape = _by_pydantic(hint) if _uses_pydantic(hint) else _by_msgspec(_decodable(hint))
     except RecursionError:
-        raise TypeError("an alias may refer to itself only through a class") from None
+        raise TypeError(
+            "a `type` alias refers to itself: make the part that nests a dataclass, or use the "
+            "alias in a field of a pydantic model"
+        ) from None
     except (NameError, RuntimeError, ValueError, ImportError) as error:
         raise TypeError(str(error)) from error
     convert = validation.reading_json_text(shape.convert, shape.schema)

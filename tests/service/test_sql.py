@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -302,6 +303,7 @@ def test_a_run_whose_loop_was_closed_frees_its_conversation(url, fork):
             await asyncio.Event().wait()
 
     def abandon():
+        gc.collect()  # Earlier tests' connections, which a forked child drops unclosed.
         errors, loop, held, store = [], asyncio.new_event_loop(), asyncio.Event(), SQLStore(url)
         sys.unraisablehook = errors.append
         task = loop.create_task(hold(store, held))

@@ -152,8 +152,30 @@ def test_an_alias_may_be_the_output_type():
 def test_an_alias_that_refers_to_itself_is_refused():
     def flatten(items: Nested): ...
 
-    with pytest.raises(ConfigurationError, match=r"'items'.*refer to itself"):
+    with pytest.raises(ConfigurationError, match=r"'items'.*refers to itself.*pydantic model"):
         tool(flatten)
+
+
+type Tree = Branch | int
+
+
+@dataclasses.dataclass
+class Branch:
+    children: list[Tree]
+
+
+def test_an_alias_may_refer_to_itself_in_the_ways_that_the_error_names():
+    class Holder(pydantic.BaseModel):
+        items: Nested
+
+    def climb(tree: Tree):
+        return tree
+
+    def flatten(holder: Holder):
+        return holder.items
+
+    assert answer(climb, tree={"children": [1, {"children": []}]}) == Branch([1, Branch([])])
+    assert answer(flatten, holder={"items": [1, [2]]}) == [1, [2]]
 
 
 @pytest.mark.parametrize("record", [dataclasses.dataclass, pydantic.dataclasses.dataclass])
