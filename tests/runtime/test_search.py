@@ -1,4 +1,3 @@
-import attrs
 import pytest
 
 from agent_otel import Agent, ConfigurationError, ToolSearch, ToolsSearched
@@ -36,7 +35,8 @@ def test_a_hosted_search_adds_no_step_and_shows_under_its_chat(run, traces):
           step
             chat m
     """)
-    assert attrs.astuple(of(traces.events, ToolsSearched)[0])[1:3] == ("hosted", "refund")
+    [searched] = of(traces.events, ToolsSearched)
+    assert (searched.mode, searched.query) == ("hosted", "refund")
     attributes = traces.one("tool_search").attributes
     assert attributes["agent_otel.tool_search.tools_found"] == ("issue_refund",)
     assert "agent_otel.tool_search.query" not in attributes
