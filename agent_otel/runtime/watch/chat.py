@@ -152,7 +152,8 @@ class ChatSpan:
         if self._span:
             reason = response.finish_reason if response else "error" if fault else "interrupted"
             attributes = _spending(usage, cost)
-            attributes[names.FINISH_REASONS] = (failure.identifier(reason) or "stop",)
+            # A list, since the SDK's check of a tuple against `Sequence` is never cached.
+            attributes[names.FINISH_REASONS] = [failure.identifier(reason) or "stop"]
             if first_chunk is not None:
                 attributes[names.TIME_TO_FIRST_CHUNK] = first_chunk
             if answered_as:

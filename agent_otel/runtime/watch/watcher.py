@@ -194,7 +194,7 @@ class Watcher:
         usage = spent.whole_usage
         known = {
             names.STOP_REASON: result and result.stop_reason.value,
-            names.FINISH_REASONS: (reason,),
+            names.FINISH_REASONS: [reason],
             names.TOTAL_INPUT_TOKENS: usage.input_tokens,
             names.TOTAL_OUTPUT_TOKENS: usage.output_tokens,
             names.EARLIER_INPUT_TOKENS: earlier and earlier.usage.input_tokens,
