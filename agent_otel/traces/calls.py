@@ -206,21 +206,28 @@ def unnest(outer: Span, inside: Mapping[Span, list[Span]]) -> list[list[Span]]:
 
 
 def join_twins(calls: list[ModelCall]) -> list[ModelCall]:
-    """Join the calls that two libraries reported side by side."""
+    """Join the calls that two libraries reported side by side.
+
+    One library may have thousands open at once, and only an id can pair two of its own.
+    """
     joined: list[ModelCall] = []
-    open_at: list[int] = []
-    busy_until = 0
+    open_at: dict[str, list[int]] = {}  # By library.
+    by_id: dict[str, int] = {}
     for call in sorted(calls, key=BY_START):
-        twin = None
-        if call.span.start < busy_until:
-            open_at = [at for at in open_at if joined[at].span.end > call.span.start]
-            twin = next((at for at in reversed(open_at) if are_twins(joined[at], call)), None)
-        busy_until = max(busy_until, call.span.end)
-        if twin is None:
-            open_at.append(len(joined))
-            joined.append(call)
+        span, reply_id = call.span, str(call.attributes.get(names.RESPONSE_ID) or "")
+        library, near = span.scope or span.name, [by_id[reply_id]] if reply_id in by_id else []
+        for other in open_at.keys() - {library}:
+            open_at[other] = [at for at in open_at[other] if joined[at].span.end > span.start]
+            near += open_at[other]
+        for at in sorted(near, reverse=True):
+            if are_twins(joined[at], call):
+                joined[at] = model_call(joined[at].spans + call.spans)
+                break
         else:
-            joined[twin] = model_call(joined[twin].spans + call.spans)
+            open_at.setdefault(library, []).append(at := len(joined))
+            joined.append(call)
+        if reply_id:
+            by_id[reply_id] = at
     return joined
 
 

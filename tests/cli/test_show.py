@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from agent_otel.cli import main
-from tests.cli.otlp import chat, span, write
+from tests.cli.otlp import attribute, chat, span, write
 
 STEP = {"agent_otel.step.number": 0}
 RUN = [
@@ -76,6 +76,13 @@ def test_unknown_tokens_are_not_zero(show):
 def test_a_call_that_a_second_library_also_traced_counts_once(show):
     shown = show(chat(1, "m", None, (0, 9), (100, 5)), chat(2, "m", 1, (1, 8), (100, 5)))
     assert re.search(r"Total +100 +5 ", shown)
+
+
+def test_thousands_of_calls_at_once_are_paired_by_their_ids(show):
+    calls = [chat(n + 1, "m", None, (0, 9), (10, 1)) for n in range(3000)]
+    for number, call in enumerate(calls):
+        call["attributes"].append(attribute("gen_ai.response.id", f"reply-{number % 2000}"))
+    assert re.search(r"Total +20,000 +2,000 ", show(*calls))
 
 
 def test_a_missing_parent_is_pointed_out(show):
