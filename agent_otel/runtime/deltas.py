@@ -91,13 +91,15 @@ class AnswerStream:
 
     def settle(self, text: str, calls: Sequence[ToolCall] = ()) -> None:
         """Make the stream say this answer, whatever was sent: middleware may have changed it."""
-        sent, self._calls, self._hold = self._calls, {}, False
+        sent, self._calls = self._calls, {}
         text, shown = codec.clean(text), self.shown
         if text.startswith(shown):
             text = text[len(shown) :]
         else:
             self.retract()
+        self._hold = False
         self.text(text)
+        self._hold = True  # Until the next answer begins: middleware may have left a request going.
         self._send_partial()
         right = {call.id for call in calls if _says("".join(sent.get(call.id, ())), call)}
         for call_id in sent.keys() - right:

@@ -212,13 +212,14 @@ def join_twins(calls: list[ModelCall]) -> list[ModelCall]:
     """
     joined: list[ModelCall] = []
     open_at: dict[str, list[int]] = {}  # By library.
-    by_id: dict[str, int] = {}
+    by_id: dict[str, list[int]] = {}
     for call in sorted(calls, key=BY_START):
         span, reply_id = call.span, str(call.attributes.get(names.RESPONSE_ID) or "")
-        library, near = span.scope or span.name, [by_id[reply_id]] if reply_id in by_id else []
-        for other in open_at.keys() - {library}:
-            open_at[other] = [at for at in open_at[other] if joined[at].span.end > span.start]
-            near += open_at[other]
+        library, namesakes = span.scope or span.name, by_id.setdefault(reply_id, [])
+        near: list[int] = []
+        for group in [namesakes, *(open_at[other] for other in open_at if other != library)]:
+            group[:] = [at for at in group if joined[at].span.end > span.start]
+            near += group
         for at in sorted(near, reverse=True):
             if are_twins(joined[at], call):
                 joined[at] = model_call(joined[at].spans + call.spans)
@@ -227,7 +228,7 @@ def join_twins(calls: list[ModelCall]) -> list[ModelCall]:
             open_at.setdefault(library, []).append(at := len(joined))
             joined.append(call)
         if reply_id:
-            by_id[reply_id] = at
+            namesakes.append(at)
     return joined
 
 

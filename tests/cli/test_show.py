@@ -1,5 +1,6 @@
 """`agent-otel show`: the waterfall, the totals, and text that stays text."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 from agent_otel.cli import main
-from tests.cli.otlp import attribute, chat, span, write
+from tests.cli.otlp import attribute, chat, document, span, write
 
 STEP = {"agent_otel.step.number": 0}
 RUN = [
@@ -83,6 +84,16 @@ def test_thousands_of_calls_at_once_are_paired_by_their_ids(show):
     for number, call in enumerate(calls):
         call["attributes"].append(attribute("gen_ai.response.id", f"reply-{number % 2000}"))
     assert re.search(r"Total +20,000 +2,000 ", show(*calls))
+
+
+def test_calls_are_paired_though_a_server_repeats_its_id(cli, tmp_path):
+    calls = [chat(n + 1, model, None, (n, 9), (10, 1)) for n, model in enumerate("aabb")]
+    for call in calls:
+        call["attributes"].append(attribute("gen_ai.response.id", "same"))
+    trace = document(*calls)
+    trace["resourceSpans"][0]["scopeSpans"][0]["scope"] = {"name": "library"}
+    (tmp_path / "trace").write_text(json.dumps(trace))
+    assert re.search(r"Total +20 +2 ", cli("show", tmp_path / "trace"))
 
 
 def test_a_missing_parent_is_pointed_out(show):

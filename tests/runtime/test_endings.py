@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from agent_otel import Agent, Price, Retry, TextDelta, ToolError, ToolInvoked, Usage, tool
+from agent_otel import (
+    Agent,
+    Middleware,
+    Price,
+    Retry,
+    TextDelta,
+    ToolError,
+    ToolInvoked,
+    Usage,
+    tool,
+)
 from agent_otel.testing import FakeProvider, ScriptedModel, call, reply
 
 from .support import JsonStore, add, hang, scripted, shown, told
@@ -61,6 +71,28 @@ def test_a_handoff_survives_a_pause_and_passes_the_parents_validator():
     decisions = {paused.pending_approvals[0].id: True}
     events = list(agent.stream_sync(history=paused.messages, decisions=decisions))
     assert [event.text for event in events if isinstance(event, TextDelta)] == ["Done."]
+
+
+async def test_a_request_that_middleware_left_going_adds_no_text_to_a_validated_answer():
+    answered, requests = asyncio.Event(), []
+
+    async def late(request):
+        await answered.wait()
+        return "Late."
+
+    class Hedge(Middleware):
+        async def around_model(self, run, model, request, call_next):
+            requests.extend(asyncio.create_task(call_next(request)) for _ in "12")
+            return await requests[1]
+
+    texts = []
+    agent = scripted(late, "Quick.", validate=len, middleware=[Hedge()])
+    async for event in agent.stream("go"):
+        if isinstance(event, TextDelta):
+            texts.append(event.text)
+            answered.set()
+            await requests[0]
+    assert texts == ["Quick."]
 
 
 @pytest.mark.parametrize(("script", "reason"), [([" ", "Hi."], "completed"), (["", "\n"], "empty")])

@@ -102,7 +102,7 @@ class ChatDecoder(StreamDecoder):
     def read(self, body: Any) -> ModelResponse:
         """A plain reply, parsed or as bytes."""
         self.finished = self._is_plain = True
-        self.event(body if type(body) is bytes else codec.encode(body))
+        self.event(body if type(body) is bytes else codec.encode(msgspec.convert(body, _Chunk)))
         return self.response()
 
     def event(self, data: bytes) -> None:
