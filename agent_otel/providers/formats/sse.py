@@ -3,8 +3,7 @@
 import re
 
 # From the value of an event's first data line to the event's end. `^` would take twice as long.
-# Gateways send heartbeats as data too, which are skipped: `null`, `ping`, `[]`, `: keepalive`.
-_DATA = re.compile(rb"\n(?:\xef\xbb\xbf)?data:[ \t]*+((?:\{|\[DONE\]).*+(?:\n.++)*+)")
+_DATA = re.compile(rb"\n(?:\xef\xbb\xbf)?data:[ \t]*+(.*+(?:\n.++)*+)")
 _KEEP_ALIVE = re.compile(
     rb'"type":\s*"(?:ping|keep[-_]?alive|heartbeat)"'
     rb'|"choices":\s*\[\s*\]|"delta":\s*\{(?:\s*"\w+":\s*(?:""|null|"assistant"),?)*\s*\}'
@@ -18,7 +17,7 @@ def is_keep_alive(data: bytes) -> bool:
 
 
 class SSEParser:
-    """Gives each event's object, or `[DONE]`. Every format repeats the event's name in it."""
+    """Gives each event's data. Every format repeats its name there, so names are skipped."""
 
     def __init__(self) -> None:
         self._unread = bytearray(b"\n")  # It always starts with the line break before it.

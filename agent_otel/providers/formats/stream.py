@@ -15,6 +15,9 @@ from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import NO_USAGE, Usage
 from agent_otel.providers.formats.sse import SSEParser
 
+# Gateways send heartbeats as data too: `null`, `ping`, `[]`, `: keepalive`.
+_EVENT_STARTS = (b"{", b"[DONE]")
+
 
 class OpenCall(msgspec.Struct, frozen=True):
     """A tool call whose arguments are on their way. The reply's `ToolCall` must have its `id`."""
@@ -41,7 +44,7 @@ class StreamDecoder(abc.ABC):
     # For the sender.
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        events = self._events.feed(chunk)
+        events = [data for data in self._events.feed(chunk) if data.startswith(_EVENT_STARTS)]
         for data in events:
             self.event(data)
         return events
@@ -49,7 +52,8 @@ class StreamDecoder(abc.ABC):
     def close(self) -> ModelResponse:
         for data in self._events.close():
             with contextlib.suppress(ValueError):  # The body was cut inside this event.
-                self.event(data)
+                if data.startswith(_EVENT_STARTS):
+                    self.event(data)
         return self._with_calls_told(self.response())
 
     def whole(self, body: Any) -> ModelResponse:
