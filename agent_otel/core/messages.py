@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import mimetypes
 import os
 import re
@@ -234,7 +233,6 @@ class Message:
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-@functools.lru_cache(maxsize=1024)
 def legal_name(name: str) -> str:
     """The nearest name for a tool that providers accept."""
     return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"

@@ -37,7 +37,7 @@ def believable(usage: Usage) -> Usage:
     """`usage`, with None for each count that no request could have."""
     counts = _counts(usage)
     for count in counts:
-        if count is not None and not (type(count) is int and 0 <= count < _TOO_MANY):
+        if count is not None and not _is_count(count):
             return Usage(*[n if _is_count(n) else None for n in counts])
     return usage
 

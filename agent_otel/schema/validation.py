@@ -119,7 +119,7 @@ def finite_json(value: Any, schema: Json) -> bytes:
     """The value's JSON. "NaN" is refused as a number, since it passes every `x > limit` guard."""
     data = codec.encode(value)
     lower = data.lower()
-    if (lower.count(b"nan") or lower.count(b"inf")) and _NOT_FINITE.search(data):
+    if (b"nan" in lower or b"inf" in lower) and _NOT_FINITE.search(data):
         _map_strings(value, [schema], schema, "$", _finite)
     return data
 

@@ -35,7 +35,6 @@ class Pool:
         self.connector = _Connector()
         self.session = aiohttp.ClientSession(
             connector=self.connector,
-            headers={"user-agent": "agent-otel", "accept-encoding": compression.ACCEPTED},
             cookie_jar=aiohttp.DummyCookieJar(),  # One pool serves every key and tenant.
             max_field_size=2**16,
             auto_decompress=False,

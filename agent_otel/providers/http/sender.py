@@ -93,15 +93,19 @@ class Endpoint:
         self.address = self.url.host
         self.port = self.url.port
         self.proxy = None if route.http_client else urls.proxy_for(self.url)
-        sent = {"content-type": "application/json", **checked_headers(route.headers)}
+        sent = {
+            "content-type": "application/json",
+            "accept-encoding": compression.ACCEPTED,
+            **checked_headers(route.headers),
+        }
         if self.url.login:
             sent["authorization"] = self.url.basic_auth
-        self.headers: Mapping[str, str] = {"accept-encoding": compression.ACCEPTED, **sent}
+        self.headers: Mapping[str, str] = sent
         if not route.http_client:
             # Now, before the chat span starts, so that the import is not the model's time.
             from agent_otel.providers.http import pool
 
-            self.headers = pool.prepared(sent)
+            self.headers = pool.prepared({"user-agent": "agent-otel", **sent})
 
     async def send(
         self, path: str, body: bytes, read: Callable[[bytes], ModelResponse], stream: Stream | None

@@ -205,12 +205,13 @@ def _spending(usage: Usage, cost: float | None) -> codec.Json:
 
 
 def _identify(response: ModelResponse, into: codec.Json) -> None:
-    if response.id and failure.identifier(response.id):
-        into[names.RESPONSE_ID] = response.id
-    if response.raw and (request_id := response.raw.request_id) and failure.identifier(request_id):
-        into[names.REQUEST_ID] = request_id
-    if response.service_tier and failure.identifier(response.service_tier):
-        into[names.SERVICE_TIER] = response.service_tier
+    for name, value in (
+        (names.RESPONSE_ID, response.id),
+        (names.REQUEST_ID, response.raw and response.raw.request_id),
+        (names.SERVICE_TIER, response.service_tier),
+    ):
+        if value and failure.identifier(value):
+            into[name] = value
     if response.adapted:
         into[names.ADAPTED] = response.adapted
 
