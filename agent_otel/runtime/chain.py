@@ -24,7 +24,7 @@ from agent_otel.runtime import breaker
 from agent_otel.runtime.concurrency.threads import Work
 from agent_otel.runtime.config import AgentConfig
 from agent_otel.runtime.context import RunContext
-from agent_otel.runtime.deltas import AnswerStream
+from agent_otel.runtime.deltas import AnswerStream, Feed, Lease
 from agent_otel.runtime.middleware import through
 from agent_otel.runtime.model_call import ModelCall, check_price
 from agent_otel.runtime.run import Run
@@ -180,8 +180,8 @@ class Chain:
         retries: int,
         replanned: bool = False,
     ) -> Answer:
-        answer = Answer(await request_for(link.model))
-        ask: _Ask = functools.partial(self._call, link, answer, stream, retries)
+        answer, lease = Answer(await request_for(link.model)), Lease(stream)
+        ask: _Ask = functools.partial(self._call, link, answer, lease, retries)
         if self._layers:
             ask = self._through_middleware(link, answer, ask)
         try:
@@ -191,6 +191,8 @@ class Chain:
             if error.adapted == "tool_search" and not replanned:  # It needs other tools now.
                 return await self._ask_one(link, request_for, stream, retries, replanned=True)
             raise
+        finally:
+            lease.ended = True
         return answer
 
     def _through_middleware(self, link: _Link, answer: Answer, ask: _Ask) -> _Ask:
@@ -216,15 +218,16 @@ class Chain:
         self,
         link: _Link,
         answer: Answer,
-        stream: AnswerStream | None,
+        lease: Lease,
         retries: int,
         request: ModelRequest,
     ) -> ModelResponse:
-        if stream:
-            stream.retract()  # A failover, or middleware that asks again, splices no answers.
-        target = link.target()
-        with ModelCall(self._run, target, request, stream) as call:
-            reply, pauses = await self._send(call, link, request, stream, retries), 0
+        target, feed = link.target(), None
+        lease.retract()  # A failover, or middleware that asks again, splices no answers.
+        if request.deltas is not None:
+            request = attrs.evolve(request, deltas=(feed := Feed(request.deltas, lease)))
+        with ModelCall(self._run, target, request, feed) as call:
+            reply, pauses = await self._send(call, link, request, lease, retries), 0
             while reply.finish_reason == "pause" and not reply.tool_calls:
                 if (pauses := pauses + 1) > MAX_CONTINUATIONS:
                     raise StepLimitReached(
@@ -232,7 +235,7 @@ class Chain:
                     )
                 self._run.ledger.check(model_call=True)
                 resumed = attrs.evolve(request, messages=(*request.messages, reply.message))
-                reply = _joined(reply, await self._send(call, link, resumed, stream, retries))
+                reply = _joined(reply, await self._send(call, link, resumed, lease, retries))
             call.response = reply
             breaker.succeeded(link.circuit)
         answer.request, answer.target, answer.prefix = request, target, call.prefix
@@ -243,10 +246,10 @@ class Chain:
         call: ModelCall,
         link: _Link,
         request: ModelRequest,
-        stream: AnswerStream | None,
+        lease: Lease,
         retries: int,
     ) -> ModelResponse:
-        keep = len(stream.pieces) if stream else 0
+        keep = len(lease.stream.pieces) if lease.stream else 0
         failures = adaptations = 0
         while True:
             since, call.in_flight = time_ns(), True
@@ -261,10 +264,9 @@ class Chain:
                     wait, adaptations = 0.0, adaptations + 1
                 elif failures < retries and self._is_worth_retrying(error):
                     wait, failures = self._policy.wait(error, failures), failures + 1
-                if wait is None or not (error.adapted or self.can_restart(stream, keep)):
+                if wait is None or not (error.adapted or self.can_restart(lease.stream, keep)):
                     raise
-                if stream:
-                    stream.retract(keep)
+                lease.retract(keep)
                 call.watched.retried(error, since, attempt, wait)
             else:
                 call.bill(reply.usage, reply.model, reply.service_tier)

@@ -9,6 +9,7 @@ import msgspec
 
 from agent_otel.core import codec, events
 from agent_otel.core.messages import ToolCall
+from agent_otel.core.model import Deltas
 from agent_otel.core.usage import NO_USAGE, Usage
 from agent_otel.runtime.concurrency.channel import Channel
 
@@ -24,14 +25,11 @@ class Outlet(msgspec.Struct, frozen=True):
 
 
 class AnswerStream:
-    """The `Deltas` that a streamed run gives its model. It holds what the current answer sent."""
+    """A streamed run's `Deltas`. It holds what the current answer sent."""
 
     def __init__(self, outlets: Sequence[Outlet]) -> None:
         self.outlets = outlets
         self.pieces: list[str] = []
-        self.times: list[float] = []
-        """When each piece of the current request came."""
-        self.reported = NO_USAGE
         self._calls: dict[str, list[str]] = {}
         self.begin()
 
@@ -49,10 +47,7 @@ class AnswerStream:
     # What a model reports.
 
     def text(self, text: str, /) -> None:
-        if not text:
-            return
-        self.times.append(perf_counter())
-        if self._hold:
+        if self._hold or not text:
             return
         self.pieces.append(text)
         for outlet in self.outlets:
@@ -65,17 +60,15 @@ class AnswerStream:
 
     def reasoning(self, text: str, /) -> None:
         if text:
-            self.times.append(perf_counter())
             self._send(events.ReasoningDelta, text)
 
     def tool_call(self, call_id: str, name: str, text: str, /) -> None:
-        self.times.append(perf_counter())
         if text or call_id not in self._calls:
             self._calls.setdefault(call_id, []).append(text)
             self._send(events.ToolCallDelta, call_id, name, text)
 
     def usage(self, usage: Usage, /) -> None:
-        self.reported = usage
+        """Readers are not told. The request's `Feed` has kept it."""
 
     # What the run decides.
 
@@ -99,7 +92,6 @@ class AnswerStream:
             self.retract()
         self._hold = False
         self.text(text)
-        self._hold = True  # Until the next answer begins: middleware may have left a request going.
         self._send_partial()
         right = {call.id for call in calls if _says("".join(sent.get(call.id, ())), call)}
         for call_id in sent.keys() - right:
@@ -121,6 +113,53 @@ class AnswerStream:
             if value is not None and value != self._value:
                 self._value = value
                 self._send(events.PartialOutput, value)
+
+
+class Lease(msgspec.Struct):
+    """A model's use of the stream for one answer. Middleware may leave a request going past it."""
+
+    stream: AnswerStream | None
+    ended: bool = False
+
+    def retract(self, keep: int = 0) -> None:
+        if self.stream and not self.ended:
+            self.stream.retract(keep)
+
+
+class Feed:
+    """One request's `Deltas`. It times them, and passes them on until the lease has ended."""
+
+    def __init__(self, deltas: Deltas, lease: Lease) -> None:
+        self._deltas, self._lease = deltas, lease
+        self.times: list[float] = []
+        self.reported = NO_USAGE
+
+    @property
+    def shown(self) -> str:
+        """The text that readers have been sent, if it may be this request's."""
+        stream = self._lease.stream
+        return stream.shown if stream and self.times and not self._lease.ended else ""
+
+    def text(self, text: str, /) -> None:
+        if text:
+            self.times.append(perf_counter())
+            if not self._lease.ended:
+                self._deltas.text(text)
+
+    def reasoning(self, text: str, /) -> None:
+        if text:
+            self.times.append(perf_counter())
+            if not self._lease.ended:
+                self._deltas.reasoning(text)
+
+    def tool_call(self, call_id: str, name: str, text: str, /) -> None:
+        self.times.append(perf_counter())
+        if not self._lease.ended:
+            self._deltas.tool_call(call_id, name, text)
+
+    def usage(self, usage: Usage, /) -> None:
+        self.reported = usage
+        self._deltas.usage(usage)
 
 
 def _says(text: str, call: ToolCall) -> bool:

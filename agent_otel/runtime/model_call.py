@@ -12,7 +12,7 @@ from agent_otel.core.model import ModelRequest
 from agent_otel.core.records import Prefix
 from agent_otel.core.results import ModelResponse
 from agent_otel.core.usage import NO_USAGE, Usage, believable
-from agent_otel.runtime.deltas import AnswerStream
+from agent_otel.runtime.deltas import Feed
 from agent_otel.runtime.run import Run
 from agent_otel.runtime.watch.chat import ChatSpan, Target
 from agent_otel.telemetry.cost import cost_of, has_price
@@ -22,12 +22,12 @@ _CACHE_SECONDS = 300
 
 class ModelCall:
     def __init__(
-        self, run: Run, target: Target, request: ModelRequest, stream: AnswerStream | None = None
+        self, run: Run, target: Target, request: ModelRequest, feed: Feed | None = None
     ) -> None:
         self._run = run
         self._target = target
         self._request = request
-        self._stream = stream
+        self._feed = feed
         self._usage = NO_USAGE
         self._cost: float | None = None
         self.in_flight = True
@@ -49,22 +49,20 @@ class ModelCall:
     def __enter__(self) -> Self:
         run, target = self._run, self._target
         run.ledger.check(model_call=True)
-        if self._stream:
-            self._stream.times, self._stream.reported = [], NO_USAGE
         self.prefix = _prefix(self._request)
         self.watched = ChatSpan(run.watcher, target, self._request, self._cache_break())
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        stream, response = self._stream, self.response
+        feed, response = self._feed, self.response
         if self.in_flight and response:
             self.bill(response.usage, response.model, response.service_tier)
         elif self.in_flight and isinstance(error, (asyncio.CancelledError, GeneratorExit)):
-            self.bill(stream.reported if stream else NO_USAGE, cut_off=True)
+            self.bill(feed.reported if feed else NO_USAGE, cut_off=True)
         seen = None
-        if stream and error and not isinstance(error, Exception) and stream.shown:
-            seen = Message.assistant(stream.shown)
-        answer, chunks = response if error is None else None, stream.times if stream else ()
+        if feed and error and not isinstance(error, Exception) and feed.shown:
+            seen = Message.assistant(feed.shown)
+        answer, chunks = response if error is None else None, feed.times if feed else ()
         self.watched.end(answer, error, self._usage, self._cost, chunks, seen)
 
     def _cache_break(self) -> str | None:

@@ -72,7 +72,7 @@ async def test_a_placeholder_or_a_repeat_adds_nothing_to_the_arguments(pieces):
     assert made.arguments == {"a": 1}
 
 
-@pytest.mark.parametrize("beat", ["null", "[]", "ping", ": keepalive"])
+@pytest.mark.parametrize("beat", ["null", "[]", "ping", ": keepalive", '[\ndata: {"a":1}\ndata: ]'])
 async def test_a_heartbeat_sent_as_data_is_skipped(beat):
     stream = data(test_anthropic.START, *test_anthropic.words("Hi."), *test_anthropic.ending())
     model, _ = replies.anthropic({"sse": f"data: {beat}\n\n{stream['sse']}"})

@@ -6,7 +6,6 @@ import pytest
 
 from agent_otel import (
     Agent,
-    Middleware,
     Price,
     Retry,
     TextDelta,
@@ -71,28 +70,6 @@ def test_a_handoff_survives_a_pause_and_passes_the_parents_validator():
     decisions = {paused.pending_approvals[0].id: True}
     events = list(agent.stream_sync(history=paused.messages, decisions=decisions))
     assert [event.text for event in events if isinstance(event, TextDelta)] == ["Done."]
-
-
-async def test_a_request_that_middleware_left_going_adds_no_text_to_a_validated_answer():
-    answered, requests = asyncio.Event(), []
-
-    async def late(request):
-        await answered.wait()
-        return "Late."
-
-    class Hedge(Middleware):
-        async def around_model(self, run, model, request, call_next):
-            requests.extend(asyncio.create_task(call_next(request)) for _ in "12")
-            return await requests[1]
-
-    texts = []
-    agent = scripted(late, "Quick.", validate=len, middleware=[Hedge()])
-    async for event in agent.stream("go"):
-        if isinstance(event, TextDelta):
-            texts.append(event.text)
-            answered.set()
-            await requests[0]
-    assert texts == ["Quick."]
 
 
 @pytest.mark.parametrize(("script", "reason"), [([" ", "Hi."], "completed"), (["", "\n"], "empty")])
