@@ -147,7 +147,7 @@ class ModelRequest:
     tool_choice: str | None = None
     settings: Settings = Settings()
     output: OutputDefinition | None = None
-    deltas: Deltas | None = attrs.field(default=None, repr=False)
+    deltas: Deltas | None = attrs.field(default=None, repr=False, eq=False)
     cache: dict[object, Any] = attrs.field(factory=dict, repr=False, eq=False)
 
 

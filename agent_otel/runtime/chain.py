@@ -54,6 +54,14 @@ class Answer:
     def __init__(self, request: ModelRequest) -> None:
         self.request = request
         """As the model, or else the innermost middleware, got it."""
+        self.replies: list[tuple[ModelResponse, ModelRequest, Target, Prefix]] = []
+
+    def choose(self, response: ModelResponse) -> None:
+        """Middleware may have asked several times. A rebuilt reply keeps the last request."""
+        self.response = response
+        for reply, request, target, prefix in self.replies:
+            if reply is response:
+                self.request, self.target, self.prefix = request, target, prefix
 
 
 class _Link:
@@ -180,20 +188,23 @@ class Chain:
         retries: int,
         replanned: bool = False,
     ) -> Answer:
-        answer, lease = Answer(await request_for(link.model)), Lease(stream)
+        request, lease = await request_for(link.model), Lease(stream)
+        answer = Answer(request)
         ask: _Ask = functools.partial(self._call, link, answer, lease, retries)
         if self._layers:
             ask = self._through_middleware(link, answer, ask)
+            request = attrs.evolve(request, deltas=lease) if stream else request
         try:
-            answer.response = await ask(answer.request)
+            answer.choose(await ask(request))
         except ProviderError as error:
             _name(error, link.model)
-            if error.adapted == "tool_search" and not replanned:  # It needs other tools now.
-                return await self._ask_one(link, request_for, stream, retries, replanned=True)
-            raise
+            if error.adapted != "tool_search" or replanned:
+                raise
+        else:
+            return answer
         finally:
-            lease.ended = True
-        return answer
+            lease.end()
+        return await self._ask_one(link, request_for, stream, retries, replanned=True)  # New tools.
 
     def _through_middleware(self, link: _Link, answer: Answer, ask: _Ask) -> _Ask:
         for layer in reversed(self._layers):
@@ -223,9 +234,10 @@ class Chain:
         request: ModelRequest,
     ) -> ModelResponse:
         target, feed = link.target(), None
-        lease.retract()  # A failover, or middleware that asks again, splices no answers.
+        lease.retract(None)  # A failover, or middleware that asks again, splices no answers.
         if request.deltas is not None:
-            request = attrs.evolve(request, deltas=(feed := Feed(request.deltas, lease)))
+            lease.feeds.append(feed := Feed(request.deltas))
+            request = attrs.evolve(request, deltas=feed)
         with ModelCall(self._run, target, request, feed) as call:
             reply, pauses = await self._send(call, link, request, lease, retries), 0
             while reply.finish_reason == "pause" and not reply.tool_calls:
@@ -239,6 +251,7 @@ class Chain:
             call.response = reply
             breaker.succeeded(link.circuit)
         answer.request, answer.target, answer.prefix = request, target, call.prefix
+        answer.replies.append((reply, request, target, call.prefix))
         return reply
 
     async def _send(
@@ -250,6 +263,8 @@ class Chain:
         retries: int,
     ) -> ModelResponse:
         keep = len(lease.stream.pieces) if lease.stream else 0
+        said = call.feed.pieces if call.feed else []
+        said_before = len(said)
         failures = adaptations = 0
         while True:
             since, call.in_flight = time_ns(), True
@@ -266,7 +281,8 @@ class Chain:
                     wait, failures = self._policy.wait(error, failures), failures + 1
                 if wait is None or not (error.adapted or self.can_restart(lease.stream, keep)):
                     raise
-                lease.retract(keep)
+                lease.retract(call.feed, keep)
+                del said[said_before:]
                 call.watched.retried(error, since, attempt, wait)
             else:
                 call.bill(reply.usage, reply.model, reply.service_tier)

@@ -1,5 +1,6 @@
 """Streams a run's answers. What it has sent, less what it has taken back, is always true."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -115,47 +116,65 @@ class AnswerStream:
                 self._send(events.PartialOutput, value)
 
 
-class Lease(msgspec.Struct):
-    """A model's use of the stream for one answer. Middleware may leave a request going past it."""
+class Lease(msgspec.Struct, eq=False):
+    """The stream as middleware gets it, for one answer. What that leaves going reaches nobody."""
 
     stream: AnswerStream | None
-    ended: bool = False
+    """None once the answer has come."""
+    feeds: list[Feed] = []
 
-    def retract(self, keep: int = 0) -> None:
-        if self.stream and not self.ended:
+    def retract(self, own: Feed | None, keep: int = 0) -> None:
+        """Take text back for one request, unless it may be that of another which goes on."""
+        if self.stream and not any(feed.goes_on for feed in self.feeds if feed is not own):
             self.stream.retract(keep)
+
+    def end(self) -> None:
+        self.stream, self.feeds = None, []
+
+    def text(self, text: str, /) -> None:
+        if self.stream:
+            self.stream.text(text)
+
+    def reasoning(self, text: str, /) -> None:
+        if self.stream:
+            self.stream.reasoning(text)
+
+    def tool_call(self, call_id: str, name: str, text: str, /) -> None:
+        if self.stream:
+            self.stream.tool_call(call_id, name, text)
+
+    def usage(self, usage: Usage, /) -> None: ...
 
 
 class Feed:
-    """One request's `Deltas`. It times them, and passes them on until the lease has ended."""
+    """One request's `Deltas`. It passes them on, and keeps what its span will need."""
 
-    def __init__(self, deltas: Deltas, lease: Lease) -> None:
-        self._deltas, self._lease = deltas, lease
+    def __init__(self, deltas: Deltas) -> None:
+        self._deltas = deltas
+        self.pieces: list[str] = []
         self.times: list[float] = []
         self.reported = NO_USAGE
+        self.task = asyncio.current_task()
+        """None once the request has ended."""
 
     @property
-    def shown(self) -> str:
-        """The text that readers have been sent, if it may be this request's."""
-        stream = self._lease.stream
-        return stream.shown if stream and self.times and not self._lease.ended else ""
+    def goes_on(self) -> bool:
+        return self.task is not None and not self.task.cancelling()
 
     def text(self, text: str, /) -> None:
         if text:
             self.times.append(perf_counter())
-            if not self._lease.ended:
-                self._deltas.text(text)
+            self.pieces.append(text)
+            self._deltas.text(text)
 
     def reasoning(self, text: str, /) -> None:
         if text:
             self.times.append(perf_counter())
-            if not self._lease.ended:
-                self._deltas.reasoning(text)
+            self._deltas.reasoning(text)
 
     def tool_call(self, call_id: str, name: str, text: str, /) -> None:
         self.times.append(perf_counter())
-        if not self._lease.ended:
-            self._deltas.tool_call(call_id, name, text)
+        self._deltas.tool_call(call_id, name, text)
 
     def usage(self, usage: Usage, /) -> None:
         self.reported = usage

@@ -27,7 +27,7 @@ class ModelCall:
         self._run = run
         self._target = target
         self._request = request
-        self._feed = feed
+        self.feed = feed
         self._usage = NO_USAGE
         self._cost: float | None = None
         self.in_flight = True
@@ -54,14 +54,16 @@ class ModelCall:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        feed, response = self._feed, self.response
+        feed, response = self.feed, self.response
+        if feed:
+            feed.task = None
         if self.in_flight and response:
             self.bill(response.usage, response.model, response.service_tier)
         elif self.in_flight and isinstance(error, (asyncio.CancelledError, GeneratorExit)):
             self.bill(feed.reported if feed else NO_USAGE, cut_off=True)
         seen = None
-        if feed and error and not isinstance(error, Exception) and feed.shown:
-            seen = Message.assistant(feed.shown)
+        if feed and error and not isinstance(error, Exception) and feed.pieces:
+            seen = Message.assistant("".join(feed.pieces))
         answer, chunks = response if error is None else None, feed.times if feed else ()
         self.watched.end(answer, error, self._usage, self._cost, chunks, seen)
 
