@@ -24,7 +24,7 @@ class Database:
         self._engine = database if isinstance(database, sa.Engine) else _create_engine(url)
         self._is_ours = self._engine is not database
         if self._is_ours:
-            weakref.finalize(self, self._engine.dispose)
+            weakref.finalize(self, _close, self._engine)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         # SQLite has one writer, and an in-memory database one connection.
         self.connections = 1 if self.is_sqlite else _CONNECTIONS
@@ -112,6 +112,13 @@ def _create_engine(url: sa.URL) -> sa.Engine:
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_closing = threading.RLock()
+
+
+def _close(engine: sa.Engine) -> None:
+    """Any thread may be the last to let go of a database."""
+    with _closing:
+        engine.dispose()
 
 
 @after_fork
@@ -120,6 +127,6 @@ def _leave_to_parent() -> None:
         database.leave_to_parent()
 
 
-# SQLite notes its file locks in memory. A child forked during a statement would see them as held
-# for ever, on new connections too.
-around_fork(lambda: [database.in_use for database in list(_databases)])
+# SQLite keeps its locks in memory. A child forked during a statement or a close would see them as
+# held for ever, on new connections too. `_closing` is last, as a statement may collect garbage.
+around_fork(lambda: [*(database.in_use for database in list(_databases)), _closing])

@@ -466,6 +466,30 @@ def test_a_child_forked_during_a_sqlite_write_can_write(tmp_path, fork):
     parent.join()
 
 
+def test_a_fork_waits_until_a_dropped_stores_connection_is_closed(tmp_path, fork):
+    """SQLite holds a mutex while it closes, on which a child would wait for ever."""
+    own, began, ended = [], threading.Event(), threading.Event()
+
+    def opened(connection, _):
+        own.append(connection)
+
+    def dawdle(connection, _):
+        if connection in own:
+            began.set()
+            time.sleep(0.1)
+            ended.set()
+
+    sa.event.listen(sa.Pool, "connect", opened)
+    sa.event.listen(sa.Pool, "close", dawdle)
+    try:
+        asyncio.run(SQLStore(f"sqlite:///{tmp_path}/db").read("c"))
+        assert began.wait(30)  # Its idle threads end, and the last of them closes it.
+        succeed(fork(lambda: sys.exit(not ended.is_set())))
+    finally:
+        sa.event.remove(sa.Pool, "connect", opened)
+        sa.event.remove(sa.Pool, "close", dawdle)
+
+
 def test_a_thread_saves_after_the_main_thread_has_returned(tmp_path):
     """Even a save that is cancelled just before the process exits."""
     url = f"sqlite:///{tmp_path}/db"
