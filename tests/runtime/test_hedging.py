@@ -22,6 +22,28 @@ from agent_otel.testing import call
 from .support import add, hang, results, scripted
 
 
+async def test_a_request_that_middleware_left_going_adds_no_text_to_a_validated_answer():
+    answered, requests = asyncio.Event(), []
+
+    async def late(request):
+        await answered.wait()
+        return "Late."
+
+    class Hedge(Middleware):
+        async def around_model(self, run, model, request, call_next):
+            requests.extend(asyncio.create_task(call_next(request)) for _ in "12")
+            return await requests[1]
+
+    texts = []
+    agent = scripted(late, "Quick.", validate=len, middleware=[Hedge()])
+    async for event in agent.stream("go"):
+        if isinstance(event, TextDelta):
+            texts.append(event.text)
+            answered.set()
+            await requests[0]
+    assert texts == ["Quick."]
+
+
 @pytest.mark.parametrize("validate", [None, len])
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("at", [ToolCallDelta, InvokingTool, StartingStep, TextDelta])
